@@ -1,0 +1,97 @@
+#!/bin/sh
+# Installs what `make test-system` and `make bench-peers` need, on Debian for x86-64.
+# Each step is skipped when its result is there. Only missing Debian packages need root or sudo.
+#
+# Usage: install.sh [packages] [kernel] [conda]     (all three by default)
+set -eu
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=tests/system/paths.sh
+. "$here/paths.sh"
+
+debian_packages="
+    build-essential pkg-config
+    qemu-system-x86 busybox-static cpio kmod iproute2
+    libibverbs-dev ibverbs-providers
+    libopenmpi-dev openmpi-bin netpipe-openmpi libfabric-dev libucx-dev
+    libjemalloc2 libmimalloc-dev libtcmalloc-minimal4"
+conda_packages="openmpi=5.0 mpi4py=4.1 ucx=1.22 python=3.12"
+guest_modules="virtio_pci 9pnet_virtio 9p dummy crc32_generic ib_uverbs rdma_rxe rdma_ucm"
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+    missing=
+    for package in $debian_packages; do
+        status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) || true
+        [ "$status" = installed ] || missing="$missing $package"
+    done
+    [ -n "$missing" ] || return 0
+    as_root apt-get update -qq
+    # shellcheck disable=SC2086 # a list of words
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
+}
+
+download_kernel() {
+    package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
+    [ -n "$package" ] && (cd "$1" && apt-get download -qq "$package")
+}
+
+# The kernel is only unpacked: installing it would change how this machine boots.
+install_kernel() {
+    [ ! -e "$PINCACHE_GUEST_KERNEL/vmlinuz" ] || return 0
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    if ! download_kernel "$work"; then
+        as_root apt-get update -qq # Debian withdraws old kernels, so stale lists name a missing file.
+        download_kernel "$work"
+    fi
+    dpkg -x "$work"/*.deb "$work"
+    [ -d "$work/lib" ] || ln -s usr/lib "$work/lib"
+    release=$(ls "$work/lib/modules")
+    PATH=$PATH:/usr/sbin:/sbin
+    depmod --basedir "$work" "$release"
+
+    # Numbered in dependency order, so that the guest can load them by name.
+    mkdir -p "$PINCACHE_GUEST_KERNEL/modules"
+    # shellcheck disable=SC2086 # a list of words
+    modprobe --dirname "$work" --set-version "$release" --show-depends --all $guest_modules >"$work/order"
+    awk '$1 == "insmod" && !seen[$2]++ { printf "%02d %s\n", n++, $2 }' "$work/order" |
+        while read -r position module; do
+            cp "$module" "$PINCACHE_GUEST_KERNEL/modules/$position-${module##*/}"
+        done
+    mv "$work/boot/vmlinuz-$release" "$PINCACHE_GUEST_KERNEL/vmlinuz"
+}
+
+conda_is_complete() {
+    for package in $conda_packages; do
+        set -- "$PINCACHE_CONDA_PREFIX/conda-meta/${package%=*}-${package#*=}".*.json
+        [ -e "$1" ] || return 1
+    done
+}
+
+install_conda() {
+    ! conda_is_complete || return 0
+    tool=$(command -v micromamba || command -v mamba || command -v conda) || {
+        echo "install.sh: Open MPI 5.0 and UCX 1.22 come from conda-forge: put micromamba, mamba or conda on the PATH" >&2
+        return 1
+    }
+    verb=create
+    [ ! -d "$PINCACHE_CONDA_PREFIX/conda-meta" ] || verb=install
+    # shellcheck disable=SC2086 # a list of words
+    "$tool" "$verb" --yes --quiet --prefix "$PINCACHE_CONDA_PREFIX" --override-channels --channel conda-forge $conda_packages
+}
+
+[ $# -gt 0 ] || set -- packages kernel conda
+for step; do
+    case $step in
+    packages) install_packages ;;
+    kernel) install_kernel ;;
+    conda) install_conda ;;
+    *)
+        echo "usage: install.sh [packages] [kernel] [conda]" >&2
+        exit 2
+        ;;
+    esac
+done
