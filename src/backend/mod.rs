@@ -1,0 +1,1 @@
+//! Ready-made [`Registrar`](crate::Registrar)s, each behind a cargo feature.

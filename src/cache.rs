@@ -1,0 +1,279 @@
+//! The cache as users see it: a typed handle on an [`Engine`].
+
+use std::fmt;
+use std::io::Write;
+use std::sync::Arc;
+
+use crate::engine::{Books, Engine};
+use crate::error::Cause;
+use crate::index::state::Change;
+use crate::monitor::Listener;
+use crate::reaper::Reaper;
+use crate::{
+    Access, Builder, EntryInfo, Error, Region, Registrar, Registration, RegistrationMut, Rung,
+    Stats,
+};
+
+/// How a request uses the cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Reuses a registration if one fits, and leaves a new one for later requests.
+    #[default]
+    Cached,
+    /// Registers just these pages with just these rights, shares them with nobody, and deregisters
+    /// them on release.
+    Bypass,
+    /// Always registers anew. Other requests may share the registration while it is held, and the
+    /// last release deregisters it.
+    Persistent,
+}
+
+/// The limits and the LRU order of a cache, for others to join with [`Builder::budget`].
+///
+/// The registrations of all its caches count against the limits, and a cache that needs room evicts
+/// the least recently used of them all. So each registrar can be called by users of the other caches.
+#[derive(Clone)]
+pub struct Budget(pub(crate) Arc<Books>);
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Budget").finish_non_exhaustive()
+    }
+}
+
+/// A cache of the registrations that `R` makes. Clones are the same cache.
+///
+/// Dropping the last clone closes it. Registrations that are still held then stay valid, and are
+/// deregistered as they are released.
+///
+/// In a forked child an inherited cache refuses requests, and its other methods do nothing.
+pub struct Cache<R> {
+    engine: Arc<Engine>,
+    registrar: Arc<R>,
+    owner: Arc<Owner>,
+}
+
+/// Closes the cache when the last clone goes.
+struct Owner {
+    engine: Arc<Engine>,
+    reaper: Option<Reaper>,
+    print_stats: bool,
+}
+
+impl Owner {
+    fn wind_up(&self) {
+        if let Some(reaper) = &self.reaper {
+            reaper.stop();
+        }
+        if self.print_stats {
+            // One write, so that the lines of several processes do not mix.
+            let line = format!("pincache: {}\n", self.engine.stats());
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.engine.is_forked() {
+            // The thread is the parent's, so its handle means nothing here.
+            std::mem::forget(self.reaper.take());
+        } else if self.engine.abandon() {
+            self.wind_up();
+        }
+    }
+}
+
+impl Cache<()> {
+    /// Starts configuring a cache.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
+
+impl<R: Registrar> Cache<R> {
+    pub(crate) fn start(
+        engine: Arc<Engine>,
+        registrar: Arc<R>,
+        reaper: bool,
+        print_stats: bool,
+    ) -> Result<Self, Error> {
+        let mut owner = Owner {
+            engine: engine.clone(),
+            reaper: None,
+            print_stats: false,
+        };
+        if reaper {
+            owner.reaper = Some(Reaper::start(&engine)?);
+        }
+        owner.print_stats = print_stats;
+        Ok(Self {
+            engine,
+            registrar,
+            owner: Arc::new(owner),
+        })
+    }
+
+    /// Registers `buffer` for local use, or finds that it already is.
+    ///
+    /// # Errors
+    /// As [`register_raw`](Self::register_raw). Remote rights are an
+    /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest), since their key would outlive the borrow.
+    #[inline]
+    pub fn register<'buffer, T>(
+        &self,
+        buffer: &'buffer [T],
+        access: Access,
+    ) -> Result<Registration<'buffer, R>, Error> {
+        if access.is_remote() {
+            return Err(Cause::RemoteRights.into());
+        }
+        // SAFETY: no remote right is granted.
+        unsafe { self.register_raw(Region::of(buffer), access, Mode::Cached) }
+    }
+
+    /// As [`register`](Self::register), with a guard through which the buffer can still be written.
+    ///
+    /// # Errors
+    /// As [`register`](Self::register).
+    #[inline]
+    pub fn register_mut<'buffer, T>(
+        &self,
+        buffer: &'buffer mut [T],
+        access: Access,
+    ) -> Result<RegistrationMut<'buffer, T, R>, Error> {
+        let registration = self.register(buffer, access)?.unborrowed();
+        Ok(RegistrationMut::new(registration, buffer))
+    }
+
+    /// Registers any range with any rights.
+    ///
+    /// # Safety
+    /// A peer can use remote rights on every page of the registration, and goes on being able to
+    /// after the release, until the cache deregisters. The caller must see to it that peers touch
+    /// only memory that Rust code is not using, or end their access with [`Mode::Bypass`] or
+    /// [`Registration::revoke`]. Without remote rights there is nothing to uphold.
+    ///
+    /// # Errors
+    /// The range is empty, wraps or is unmapped; the registrar fails; there is no room even after
+    /// evicting all that is idle; the cache is closed or was inherited through `fork`; or the call
+    /// comes from inside a registrar. See [`ErrorKind`](crate::ErrorKind).
+    #[inline]
+    pub unsafe fn register_raw(
+        &self,
+        region: Region,
+        access: Access,
+        mode: Mode,
+    ) -> Result<Registration<'static, R>, Error> {
+        self.engine
+            .request(region, access, mode)
+            .map(Registration::new)
+    }
+
+    /// A registration that covers `region` with at least these rights, if there is one. It never
+    /// registers.
+    #[inline]
+    pub fn find(&self, region: Region, access: Access) -> Option<Registration<'static, R>> {
+        self.engine.find(region, access).map(Registration::new)
+    }
+
+    /// Declares that the pages of `region` are about to be replaced, or have been. No later request
+    /// gets a registration that overlaps it now. Holders keep theirs until they release them.
+    ///
+    /// It is async-signal-safe and may be called inside `free()`: it does not allocate, lock, wait or
+    /// call the registrar. The next miss, [`collect`](Self::collect) or the reaper deregisters.
+    pub fn invalidate(&self, region: Region) {
+        self.engine.pages_replaced(region, Change::Certain);
+    }
+
+    /// Deregisters the least recently used idle registration of this cache's budget, and tells
+    /// whether there was one.
+    pub fn evict_one(&self) -> bool {
+        self.engine.evict_one()
+    }
+
+    /// Deregisters all of this cache that is not held, and tells how many registrations that were.
+    pub fn flush(&self) -> usize {
+        self.engine.flush()
+    }
+
+    /// Deregisters all that has been invalidated and is not held, and tells how many registrations
+    /// that were. If another thread is already at it, this waits for it.
+    pub fn collect(&self) -> usize {
+        self.engine.catch_up();
+        self.engine.collect()
+    }
+
+    /// Deregisters everything, and makes the cache and its clones refuse requests.
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) while a registration is held or being made: the cache stays
+    /// usable. [`Deregistration`](crate::ErrorKind::Deregistration) if the registrar ever failed to
+    /// deregister: the cache is closed all the same.
+    pub fn close(&self) -> Result<(), Error> {
+        if self.engine.close()? {
+            self.owner.wind_up();
+        }
+        self.engine.check_deregistrations()
+    }
+
+    /// The statistics. This visits every entry, without a lock, so it is exact only while no other
+    /// thread uses the cache.
+    pub fn stats(&self) -> Stats {
+        self.engine.catch_up();
+        self.engine.stats()
+    }
+
+    /// Lists the registrations by address.
+    pub fn entries(&self) -> Vec<EntryInfo> {
+        self.engine.catch_up();
+        let mut entries = Vec::new();
+        self.engine
+            .for_each_registration(|entry| entries.push(entry));
+        entries.sort_by_key(|entry| (entry.region.addr(), entry.region.len()));
+        entries
+    }
+
+    /// How replaced pages are noticed now. It can step down when another library patches libc.
+    pub fn rung(&self) -> Rung {
+        self.engine.watch.rung()
+    }
+
+    /// Why the cache is on its [`rung`](Self::rung), in words for a person.
+    pub fn rung_reason(&self) -> String {
+        self.engine.watch.reason()
+    }
+
+    /// This cache's budget, for other caches to share.
+    pub fn budget(&self) -> Budget {
+        Budget(self.engine.books.clone())
+    }
+
+    /// The registrar that the cache was built with.
+    pub fn registrar(&self) -> &R {
+        &self.registrar
+    }
+}
+
+impl<R> Clone for Cache<R> {
+    fn clone(&self) -> Self {
+        Self {
+            engine: self.engine.clone(),
+            registrar: self.registrar.clone(),
+            owner: self.owner.clone(),
+        }
+    }
+}
+
+impl<R> fmt::Debug for Cache<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache")
+            .field("rung", &self.engine.watch.rung())
+            .finish_non_exhaustive()
+    }
+}
+
+// The cache catches its callbacks' panics, so none leaves it half changed.
+impl<R: std::panic::RefUnwindSafe> std::panic::UnwindSafe for Cache<R> {}
+impl<R: std::panic::RefUnwindSafe> std::panic::RefUnwindSafe for Cache<R> {}

@@ -1,0 +1,147 @@
+//! The LRU order, kept without help from hits.
+//!
+//! A coarse clock ticks once in every `max(1, entries / 16)` insertions, and a release stamps its
+//! entry with the reading. There is a list for each of the last 64 ticks. The evictor looks at the
+//! oldest, and moves an entry that has a newer stamp to that tick's list.
+//!
+//! So entries leave in exact LRU order, but for two kinds of tie: those last used in the same tick,
+//! and those that have all been unused for 64 ticks.
+
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+
+use crate::index::{Entry, EntryRef};
+use crate::sync::Counter;
+
+const LISTS: u64 = 64;
+const TICKS_PER_TURNOVER: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Clock(CachePadded<Counter>);
+
+impl Clock {
+    /// Writes at most once in a tick, so in the steady state an entry's line stays shared.
+    #[inline(always)]
+    pub(super) fn stamp(&self, entry: &Entry) {
+        let now = self.0.get();
+        if entry.used.get() != now {
+            entry.used.set(now);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct List {
+    oldest: Option<EntryRef>,
+    newest: Option<EntryRef>,
+}
+
+impl List {
+    /// Makes `newer` follow `older`. `None` stands for that end of the list.
+    fn join(&mut self, older: Option<EntryRef>, newer: Option<EntryRef>) {
+        match older {
+            Some(older) => older.newer.set(newer),
+            None => self.oldest = newer,
+        }
+        match newer {
+            Some(newer) => newer.older.set(older),
+            None => self.newest = older,
+        }
+    }
+}
+
+pub(super) struct Lru {
+    clock: Arc<Clock>,
+    lists: [List; LISTS as usize],
+    /// The tick of the oldest list, which also has whatever was filed before it.
+    oldest_tick: u64,
+    len: usize,
+    pushes_this_tick: usize,
+}
+
+impl Lru {
+    pub(super) fn new() -> Self {
+        Self {
+            clock: Arc::default(),
+            lists: [List::default(); LISTS as usize],
+            oldest_tick: 0,
+            len: 0,
+            pushes_this_tick: 0,
+        }
+    }
+
+    pub(super) fn clock(&self) -> Arc<Clock> {
+        self.clock.clone()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    fn now(&self) -> u64 {
+        self.clock.0.get()
+    }
+
+    fn list(&mut self, tick: u64) -> &mut List {
+        &mut self.lists[(tick % LISTS) as usize]
+    }
+
+    /// Ends the current tick, and returns it.
+    pub(super) fn tick(&mut self) -> u64 {
+        let ended = self.now();
+        if ended + 1 - self.oldest_tick == LISTS {
+            let expired = std::mem::take(self.list(self.oldest_tick));
+            self.oldest_tick += 1;
+            if expired.oldest.is_some() {
+                let next = self.list(self.oldest_tick);
+                next.join(expired.newest, next.oldest);
+                next.oldest = expired.oldest;
+            }
+        }
+        self.clock.0.set(ended + 1);
+        self.pushes_this_tick = 0;
+        ended
+    }
+
+    /// Adds `entry` as the most recently used.
+    pub(super) fn push(&mut self, entry: EntryRef) {
+        if self.pushes_this_tick >= (self.len / TICKS_PER_TURNOVER).max(1) {
+            self.tick();
+        }
+        self.pushes_this_tick += 1;
+        entry.used.set(self.now());
+        self.file(entry, self.now());
+    }
+
+    fn file(&mut self, entry: EntryRef, tick: u64) {
+        entry.filed.set(tick);
+        let list = self.list(tick);
+        list.join(list.newest, Some(entry));
+        list.join(Some(entry), None);
+        self.len += 1;
+    }
+
+    pub(super) fn remove(&mut self, entry: EntryRef) {
+        let list = self.list(entry.filed.get().max(self.oldest_tick));
+        list.join(entry.older.get(), entry.newer.get());
+        self.len -= 1;
+    }
+
+    /// The least recently used entry. It stays on the list.
+    pub(super) fn oldest(&mut self) -> Option<EntryRef> {
+        while self.len > 0 {
+            let Some(entry) = self.list(self.oldest_tick).oldest else {
+                self.oldest_tick += 1;
+                continue;
+            };
+            let used = entry.used.get().min(self.now());
+            if used <= self.oldest_tick {
+                return Some(entry);
+            }
+            self.remove(entry);
+            self.file(entry, used);
+        }
+        None
+    }
+}

@@ -1,0 +1,141 @@
+//! The cache proper. It makes no system call, and knows neither the registrar's type nor how pages
+//! are watched.
+//!
+//! | Path | File | Locks |
+//! |---|---|---|
+//! | hit, `find` | [`hit`] | none |
+//! | release | [`hold`] | none, unless it decides the entry's fate |
+//! | invalidation | [`invalidate`] | none, ever |
+//! | miss | [`miss`], [`merge`], [`room`] | the ledger's |
+//! | eviction, collection, deregistration | [`ledger`], [`books`] | the ledger's |
+//!
+//! There is one lock, the ledger's, which caches with one budget share. No user code runs under it.
+//!
+//! An engine lives as long as its [`Account`](ledger::Account), which lasts until the cache is closed
+//! and its last entry is deregistered. So whoever has a hold, or has condemned an entry, may use the
+//! entry's engine.
+
+mod books;
+mod callback;
+mod census;
+mod hit;
+mod hold;
+mod invalidate;
+mod lanes;
+mod ledger;
+mod lru;
+mod merge;
+mod miss;
+mod room;
+mod seat;
+mod upkeep;
+
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use crossbeam_utils::CachePadded;
+
+pub(crate) use books::Books;
+pub(crate) use callback::{Backend, handle_in};
+pub(crate) use hold::Hold;
+#[cfg(feature = "key-table")]
+pub(crate) use invalidate::Liveness;
+pub(crate) use room::{Amount, Limits};
+pub(crate) use seat::in_callback;
+
+use crate::DeviceMemory;
+use crate::index::{Entry, GcStack, Tree};
+use crate::monitor::{Gate, Watch};
+use crate::sync::{AtomicBool, Counter};
+
+/// The settings that belong to one cache, not to its budget.
+pub(crate) struct Policy {
+    pub(crate) leave_pinned: bool,
+    pub(crate) merge: bool,
+    pub(crate) page_size: usize,
+    pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
+}
+
+/// Written under the ledger's lock, but for the first two, which hooks write.
+#[derive(Default)]
+struct Counters {
+    invalidations: Counter,
+    held_unmaps: Counter,
+    misses: Counter,
+    evictions: Counter,
+    merges: Counter,
+    retries: Counter,
+    failures: Counter,
+    failed_deregistrations: Counter,
+    bytes: Counter,
+    peak_bytes: Counter,
+}
+
+/// What misses and hooks write is padded, to keep it off the lines that hits read.
+pub(crate) struct Engine {
+    gate: Gate,
+    clock: Arc<lru::Clock>,
+    tree: Tree,
+    lanes: lanes::Lanes,
+    gc: CachePadded<GcStack>,
+    counters: CachePadded<Counters>,
+    policy: Policy,
+    backend: Arc<dyn Backend>,
+    pub(crate) watch: Box<dyn Watch>,
+    pub(crate) books: Arc<Books>,
+    /// The place of its account in the ledger.
+    account: usize,
+    /// Written under the ledger's lock.
+    closed: AtomicBool,
+    first_failed_deregistration: OnceLock<Arc<std::io::Error>>,
+    pub(crate) reaper: OnceLock<Thread>,
+}
+
+impl Engine {
+    pub(crate) fn open(
+        policy: Policy,
+        backend: Arc<dyn Backend>,
+        watch: Box<dyn Watch>,
+        books: Arc<Books>,
+    ) -> Arc<Self> {
+        let mut ledger = books.lock();
+        let engine = Arc::new(Self {
+            gate: watch.gate(),
+            clock: ledger.lru.clock(),
+            tree: Tree::new(),
+            lanes: lanes::Lanes::new(),
+            gc: CachePadded::new(GcStack::new()),
+            counters: CachePadded::default(),
+            policy,
+            backend,
+            watch,
+            books: books.clone(),
+            account: ledger.vacant_account(),
+            closed: AtomicBool::new(false),
+            first_failed_deregistration: OnceLock::new(),
+            reaper: OnceLock::new(),
+        });
+        ledger.open_account(&engine);
+        engine
+    }
+
+    /// The engine of an entry that is held, condemned, or reached under the ledger's lock.
+    #[inline(always)]
+    fn of(entry: &Entry) -> &Self {
+        // SAFETY: an account makes its engine the owner of its entries, and outlives them.
+        unsafe { &*entry.owner.cast::<Self>() }
+    }
+
+    /// In a forked child the locks may be held by threads that are not there, and the registrations
+    /// are the parent's. Every call that would take the lock asks this first.
+    pub(crate) fn is_forked(&self) -> bool {
+        self.gate.is_forked()
+    }
+
+    /// Safe in a hook: one atomic swap and, if the reaper sleeps, one futex wake.
+    fn wake_reaper(&self) {
+        if let Some(reaper) = self.reaper.get() {
+            reaper.unpark();
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Errors, and the text of each.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::{Monitor, Region};
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The range is empty, wraps or leaves its device allocation, or a safe call asked for remote
+    /// rights.
+    InvalidRequest,
+    /// Part of the range is not mapped.
+    Unmapped,
+    /// The registrar or a hard limit has no room, and nothing is left to evict.
+    Exhausted,
+    /// The registrar failed or panicked.
+    Backend,
+    /// [`DeviceMemory`](crate::DeviceMemory) failed or panicked.
+    DeviceQuery,
+    /// A setting is unknown, has a bad value, or contradicts another.
+    InvalidSetting,
+    /// The monitor that was asked for by name cannot work in this process.
+    MonitorUnavailable,
+    /// The cache cannot close while registrations are held.
+    Busy,
+    /// The cache has been closed.
+    Closed,
+    /// The cache belongs to the process that this one was forked from.
+    Forked,
+    /// The call came from inside a [`Registrar`](crate::Registrar).
+    Reentrant,
+    /// The registrar failed to deregister.
+    Deregistration,
+    /// The system refused the cache a thread or a page of its own.
+    System,
+}
+
+/// What went wrong. Its `Display` is the whole message, the underlying error included.
+#[derive(thiserror::Error)]
+#[error("{0}")]
+pub struct Error(Box<Cause>);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error("cannot register {0}: the length is zero")]
+    Empty(Region),
+    #[error("cannot register {0}: the range wraps around or exceeds the address space")]
+    Wraps(Region),
+    #[error("cannot register {0}: it is not within the device allocation of {1}")]
+    OutsideAllocation(Region, Region),
+    #[error("remote rights outlive the borrow of the buffer: use the unsafe `register_raw`")]
+    RemoteRights,
+    #[error("cannot register {0}: part of the range is unmapped (not mapped in this process)")]
+    Unmapped(Region),
+    #[error(
+        "cannot register {asked}: {why}, and nothing is left to evict \
+         ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})"
+    )]
+    Exhausted {
+        asked: Region,
+        why: Shortage,
+        pinned: usize,
+        regions: usize,
+        memlock: String,
+    },
+    #[error("cannot register {0}: {1}")]
+    Backend(Region, io::Error),
+    #[error("cannot tell whether {0:#x} is device memory: {1}")]
+    DeviceQuery(usize, io::Error),
+    #[error("{0}")]
+    Setting(String),
+    #[error("monitor={0} cannot work in this process: {1}")]
+    Monitor(Monitor, String),
+    #[error("cannot close the cache: {0} registrations are still held")]
+    Busy(usize),
+    #[error("the cache is closed")]
+    Closed,
+    #[error("the cache was inherited through fork and belongs to the parent: create a new one")]
+    Forked,
+    #[error("a registrar's callback cannot call this, since it could deadlock")]
+    Reentrant,
+    #[error("the registrar failed to deregister {0} registration(s), first with: {1}")]
+    Deregistration(u64, Arc<io::Error>),
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Shortage {
+    #[error("the registrar is exhausted ({0})")]
+    Backend(io::Error),
+    #[error("it would exceed {0}={1}")]
+    Limit(&'static str, usize),
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        match *self.0 {
+            Cause::Empty(_)
+            | Cause::Wraps(_)
+            | Cause::OutsideAllocation(..)
+            | Cause::RemoteRights => ErrorKind::InvalidRequest,
+            Cause::Unmapped(_) => ErrorKind::Unmapped,
+            Cause::Exhausted { .. } => ErrorKind::Exhausted,
+            Cause::Backend(..) => ErrorKind::Backend,
+            Cause::DeviceQuery(..) => ErrorKind::DeviceQuery,
+            Cause::Setting(_) => ErrorKind::InvalidSetting,
+            Cause::Monitor(..) => ErrorKind::MonitorUnavailable,
+            Cause::Busy(_) => ErrorKind::Busy,
+            Cause::Closed => ErrorKind::Closed,
+            Cause::Forked => ErrorKind::Forked,
+            Cause::Reentrant => ErrorKind::Reentrant,
+            Cause::Deregistration(..) => ErrorKind::Deregistration,
+            Cause::System(..) => ErrorKind::System,
+        }
+    }
+
+    /// The error that the registrar, the device query or the system gave, if there is one.
+    pub fn io_error(&self) -> Option<&io::Error> {
+        match &*self.0 {
+            Cause::Exhausted {
+                why: Shortage::Backend(error),
+                ..
+            }
+            | Cause::Backend(_, error)
+            | Cause::DeviceQuery(_, error)
+            | Cause::System(_, error) => Some(error),
+            Cause::Deregistration(_, error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// The `errno` of [`io_error`](Self::io_error), if it has one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.io_error()?.raw_os_error()
+    }
+}
+
+impl From<Cause> for Error {
+    #[cold]
+    fn from(cause: Cause) -> Self {
+        Self(Box::new(cause))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}

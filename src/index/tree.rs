@@ -1,0 +1,236 @@
+//! The VMA tree, as its lock-free readers see it.
+//!
+//! Entries are sorted into *size classes*: class `c` takes lengths up to `4 KiB << c`. Each class has
+//! a radix tree of fixed depth over slots of that length, and an entry is chained in the one slot
+//! where it starts. An entry that covers an address therefore starts in that address's slot or the
+//! one before, whatever its size and however many entries there are.
+//!
+//! Nothing is ever moved or rebalanced. The writer links and unlinks single pointers, and what it
+//! unlinks keeps its own links until no walk can be on it, so a walk misses no entry that stays.
+//!
+//! The radix covers 48-bit addresses. Higher bits alias, which only lengthens chains, since every
+//! reader compares the real range.
+
+use std::{array, iter, ptr};
+
+use crossbeam_utils::CachePadded;
+
+use super::walkers::{Walk, Walkers};
+use super::{Entry, EntryRef};
+use crate::Region;
+use crate::sync::{Acquire, AtomicPtr, AtomicU64, RuledCell, size};
+
+const SMALLEST_SHIFT: usize = 12;
+const CLASSES: usize = size(52, 4);
+const NODE_BITS: usize = size(9, 1);
+const FANOUT: usize = 1 << NODE_BITS;
+pub(super) const DEPTH: usize = size(4, 1);
+const SLOT_MASK: usize = (1 << (NODE_BITS * DEPTH)) - 1;
+
+/// The longest range that an entry can have.
+pub(crate) const MAX_LEN: usize = 1 << (SMALLEST_SHIFT + CLASSES - 1);
+
+/// At level 0 the links lead to chains of entries, above it to nodes. Recycling keeps the level.
+pub(super) struct Node {
+    links: [AtomicPtr<()>; FANOUT],
+    /// How many links are set. It belongs to the writer.
+    pub(super) occupied: RuledCell<usize>,
+}
+
+impl Node {
+    pub(super) fn new() -> Self {
+        Self {
+            links: null_links(),
+            occupied: RuledCell::new(0),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn link(&self, level: usize, slot: usize) -> &AtomicPtr<()> {
+        &self.links[(slot >> (level * NODE_BITS)) % FANOUT]
+    }
+
+    /// Follows a root, or a link above level 0. Acquire pairs with the writer's release.
+    #[inline(always)]
+    pub(super) fn follow(link: &AtomicPtr<()>) -> Option<&Self> {
+        // SAFETY: such a link is null or points to a node, which lives as long as the tree.
+        unsafe { link.load(Acquire).cast::<Self>().as_ref() }
+    }
+}
+
+/// All the memory that the tree has ever used. Moving a `Vec` leaves its elements in place.
+#[derive(Default)]
+pub(super) struct Storage {
+    pub(super) entries: Vec<Vec<Entry>>,
+    pub(super) nodes: Vec<Vec<Node>>,
+}
+
+pub(crate) struct Tree {
+    /// A bit for each class that has entries.
+    pub(super) classes: AtomicU64,
+    pub(super) roots: [AtomicPtr<()>; CLASSES],
+    pub(super) walkers: CachePadded<Walkers>,
+    pub(super) storage: std::sync::Mutex<Storage>,
+}
+
+impl Tree {
+    pub(crate) fn new() -> Self {
+        Self {
+            classes: AtomicU64::new(0),
+            roots: null_links(),
+            walkers: CachePadded::new(Walkers::new()),
+            storage: Default::default(),
+        }
+    }
+
+    /// Keeps everything that is in the tree now from being recycled. It never waits.
+    pub(crate) fn walk(&self) -> Walk<'_> {
+        self.walkers.enter()
+    }
+
+    /// If true, each walk has either ended or will see all that has been published.
+    pub(crate) fn has_no_walkers(&self) -> bool {
+        self.walkers.are_absent()
+    }
+
+    /// An entry that covers `start..end`, which is not empty, and that `accept` likes.
+    ///
+    /// It writes nothing. Outside a walk or the writer's lock, recycling can make it overlook an
+    /// entry, or return one that has become another.
+    #[inline(always)]
+    pub(crate) fn find_covering(
+        &self,
+        start: usize,
+        end: usize,
+        accept: impl Fn(&Entry) -> bool,
+    ) -> Option<EntryRef> {
+        let large_enough = u64::MAX << class_of(end - start);
+        for class in set_bits(self.classes.load(Acquire) & large_enough) {
+            let shift = shift_of(class);
+            let first_slot = end.saturating_sub(1 << shift) >> shift;
+            let mut slot = start >> shift;
+            loop {
+                let mut chain = chain(self.head(class, slot));
+                if let Some(found) = chain.find(|entry| entry.covers(start, end) && accept(entry)) {
+                    return Some(found);
+                }
+                if slot == first_slot {
+                    break;
+                }
+                slot -= 1;
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn head(&self, class: usize, slot: usize) -> Option<EntryRef> {
+        let mut link = self.roots.get(class)?;
+        for level in (0..DEPTH).rev() {
+            link = Node::follow(link)?.link(level, slot);
+        }
+        EntryRef::follow(link)
+    }
+
+    /// Visits each entry that overlaps `region`. Call it in a walk or under the writer's lock.
+    pub(crate) fn for_each_overlapping(&self, region: Region, mut visit: impl FnMut(EntryRef)) {
+        if region.addr() == region.end() {
+            return;
+        }
+        let mut visit_if_overlapping = |entry: EntryRef| {
+            if entry.region().overlaps(region) {
+                visit(entry);
+            }
+        };
+        for class in set_bits(self.classes.load(Acquire)) {
+            let shift = shift_of(class);
+            let first = region.addr().saturating_sub((1 << shift) - 1) >> shift;
+            let last = (region.end() - 1) >> shift;
+            let mut scan = |first, last| {
+                visit_slots(
+                    &self.roots[class],
+                    DEPTH - 1,
+                    first,
+                    last,
+                    &mut visit_if_overlapping,
+                );
+            };
+            let (low, high) = (first & SLOT_MASK, last & SLOT_MASK);
+            if last - first >= SLOT_MASK {
+                scan(0, SLOT_MASK);
+            } else if low <= high {
+                scan(low, high);
+            } else {
+                scan(low, SLOT_MASK);
+                scan(0, high);
+            }
+        }
+    }
+}
+
+/// Visits the chains in slots `first..=last`, counted from the start of the node behind `link`.
+fn visit_slots(
+    link: &AtomicPtr<()>,
+    level: usize,
+    first: usize,
+    last: usize,
+    visit: &mut impl FnMut(EntryRef),
+) {
+    let Some(node) = Node::follow(link) else {
+        return;
+    };
+    if level == 0 {
+        for head in &node.links[first..=last] {
+            chain(EntryRef::follow(head)).for_each(&mut *visit);
+        }
+        return;
+    }
+    let shift = level * NODE_BITS;
+    for index in first >> shift..(last >> shift) + 1 {
+        let base = index << shift;
+        let last_below = (last - base).min((1 << shift) - 1);
+        visit_slots(
+            &node.links[index],
+            level - 1,
+            first.saturating_sub(base),
+            last_below,
+            visit,
+        );
+    }
+}
+
+/// The entries from `head` on. It reads a link only when asked for the entry behind it.
+#[inline(always)]
+fn chain(mut head: Option<EntryRef>) -> impl Iterator<Item = EntryRef> {
+    let mut current: Option<EntryRef> = None;
+    iter::from_fn(move || {
+        current = match current {
+            Some(entry) => EntryRef::follow(&entry.next_in_chain),
+            None => head.take(),
+        };
+        current
+    })
+}
+
+#[inline(always)]
+pub(super) fn class_of(len: usize) -> usize {
+    (((len - 1) >> (SMALLEST_SHIFT - 1)) | 1).ilog2() as usize
+}
+
+#[inline(always)]
+pub(super) fn shift_of(class: usize) -> usize {
+    SMALLEST_SHIFT + class
+}
+
+#[inline(always)]
+pub(super) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+        bits &= bits - 1;
+        Some(lowest)
+    })
+}
+
+fn null_links<const N: usize>() -> [AtomicPtr<()>; N] {
+    array::from_fn(|_| AtomicPtr::new(ptr::null_mut()))
+}

@@ -1,0 +1,66 @@
+//! What the monitors need from the system.
+
+use super::gate::Sentinel;
+use crate::Region;
+
+/// The kinds of mapping that differ in how their pages can be replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Private and anonymous.
+    Private,
+    /// The executable's data segment: file-backed, but the file cannot be truncated while it runs.
+    ProgramData,
+    /// File-backed or shared, so truncation can replace its pages unseen.
+    Shared,
+    /// As `Shared`, and only hooks see it being detached.
+    SystemV,
+    /// Private and anonymous but unreadable: a reservation, which may stand for a device's memory.
+    Reserved,
+}
+
+/// One of the kernel's mappings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    /// All of it.
+    pub region: Region,
+    /// Its kind.
+    pub kind: Kind,
+}
+
+/// A report from userfaultfd.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// The range's pages are about to be discarded. It stays mapped, and watched.
+    Discarding(Region),
+    /// The range has been unmapped, or moved from or to.
+    Unmapped(Region),
+}
+
+/// Hooks call all of this but `may_watch_more`, so it must not allocate, lock or set `errno`.
+pub trait Kernel: Send + Sync + 'static {
+    /// The mapping that contains `addr`, if there is one and the system tells.
+    fn mapping_at(&self, addr: usize) -> Option<Mapping>;
+
+    /// Whether part of `pages` is certainly unmapped.
+    fn has_hole(&self, pages: Region) -> bool;
+
+    /// False once the process has so many mappings that watching must not add to them.
+    fn may_watch_more(&self) -> bool;
+
+    /// Has userfaultfd report on what is mapped in `pages`. Fails if another one owns any of it.
+    fn watch(&self, pages: Region) -> bool;
+
+    /// Undoes `watch`. Older kernels let this end another userfaultfd's watch too.
+    fn unwatch(&self, pages: Region);
+
+    /// Whether a call has changed, or is changing, a watched mapping and its event is not yet read.
+    fn has_unread_event(&self) -> bool;
+
+    /// Whether no other library has patched a function that we hook.
+    fn hooks_are_intact(&self) -> bool;
+
+    /// The two hooked functions that each hit checks.
+    fn sentinels(&self) -> [Sentinel; 2] {
+        [Sentinel::NONE; 2]
+    }
+}

@@ -1,0 +1,248 @@
+//! What each hooked system call does to pages.
+//!
+//! This runs inside `free()` and signal handlers, on whatever stack the caller has. It must not
+//! allocate, lock, wait, panic or touch `errno`, and it returns exactly what the kernel did.
+
+use std::ffi::c_long;
+use std::mem;
+
+use super::super::process::Process;
+use super::super::raw;
+use crate::Region;
+use crate::monitor::kernel::Kind;
+use crate::monitor::observer::{Fresh, Placement};
+
+/// libc's wrappers and their numbers. Hits check the first two, which every peer patches.
+pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
+    (c"munmap", libc::SYS_munmap),
+    (c"mmap", libc::SYS_mmap),
+    (c"mremap", libc::SYS_mremap),
+    (c"madvise", libc::SYS_madvise),
+    (c"brk", libc::SYS_brk),
+    (c"shmat", libc::SYS_shmat),
+    (c"shmdt", libc::SYS_shmdt),
+    (c"remap_file_pages", libc::SYS_remap_file_pages),
+];
+
+const MADV_DONTNEED_LOCKED: i32 = 24;
+const MADV_GUARD_INSTALL: i32 = 102;
+const DISCARDING_ADVICE: [i32; 6] = [
+    libc::MADV_DONTNEED,
+    libc::MADV_FREE,
+    libc::MADV_REMOVE,
+    libc::MADV_HWPOISON,
+    MADV_DONTNEED_LOCKED,
+    MADV_GUARD_INSTALL,
+];
+
+/// The registers of a system call, as the trampoline lays them out.
+#[repr(C)]
+pub(super) struct Call {
+    number: usize,
+    args: [usize; 6],
+}
+
+impl Call {
+    fn run(&self) -> usize {
+        // SAFETY: the program was making this very call.
+        unsafe { raw::syscall(self.number, self.args) }
+    }
+}
+
+pub(super) extern "C" fn dispatch(call: &Call) -> usize {
+    let Some(process) = Process::current() else {
+        return call.run();
+    };
+    let hook = Hook { process, call };
+    // The kernel ignores the upper half of the number, and of each `int`.
+    match c_long::from(call.number as i32) {
+        libc::SYS_munmap | libc::SYS_remap_file_pages => {
+            hook.unmapping(hook.pages(call.args[0], call.args[1]), || call.run())
+        }
+        libc::SYS_mmap => hook.mmap(),
+        libc::SYS_mremap => hook.mremap(),
+        libc::SYS_madvise => hook.madvise(),
+        libc::SYS_brk => hook.brk(),
+        libc::SYS_shmat => hook.shmat(),
+        libc::SYS_shmdt => hook.unmapping(hook.segment_at(call.args[0]), || call.run()),
+        _ => call.run(),
+    }
+}
+
+struct Hook<'a> {
+    process: &'static Process,
+    call: &'a Call,
+}
+
+impl Hook<'_> {
+    /// `None` for a range that the kernel refuses or that has no pages.
+    fn pages(&self, addr: usize, len: usize) -> Option<Region> {
+        let pages = Region::new(addr, len).whole_pages(self.process.page_size)?;
+        (pages.addr() == addr && len > 0).then_some(pages)
+    }
+
+    fn page_end(&self, addr: usize) -> usize {
+        addr.saturating_add(self.process.page_size - 1) & !(self.process.page_size - 1)
+    }
+
+    fn unmapping(&self, pages: Option<Region>, call: impl FnOnce() -> usize) -> usize {
+        match pages {
+            Some(pages) => self.process.observer.unmapping(pages, call),
+            None => call(),
+        }
+    }
+
+    /// Reports a new mapping whose kind the hook does not know.
+    fn mapped_other(&self, pages: Option<Region>) {
+        if let Some(pages) = pages {
+            self.process.observer.mapped(Fresh {
+                pages,
+                private: false,
+                readable: true,
+                placement: Placement::Anywhere,
+            });
+        }
+    }
+
+    fn mmap(&self) -> usize {
+        let [addr, len, protection, flags, ..] = self.call.args;
+        let has = |flag: i32| flags as i32 & flag != 0;
+        let replaces = has(libc::MAP_FIXED) && !has(libc::MAP_FIXED_NOREPLACE);
+        let result = self.unmapping(self.pages(addr, len).filter(|_| replaces), || {
+            self.call.run()
+        });
+        if let Some(pages) = raw::decode(result)
+            .ok()
+            .and_then(|start| self.pages(start, len))
+        {
+            self.process.observer.mapped(Fresh {
+                pages,
+                private: flags as i32 & libc::MAP_TYPE == libc::MAP_PRIVATE
+                    && has(libc::MAP_ANONYMOUS)
+                    && !has(libc::MAP_HUGETLB),
+                readable: protection as i32 & libc::PROT_READ != 0,
+                placement: if addr == result {
+                    Placement::Chosen
+                } else {
+                    Placement::Anywhere
+                },
+            });
+        }
+        result
+    }
+
+    fn mremap(&self) -> usize {
+        let [old, old_len, new_len, flags, new, _] = self.call.args;
+        let has = |flag: i32| flags as i32 & flag != 0;
+        let whole = self.pages(old, old_len);
+        // If it cannot move, the pages that it keeps stay as they are.
+        let given_up = whole.filter(|_| has(libc::MREMAP_MAYMOVE)).or_else(|| {
+            let tail = Region::between(old.saturating_add(self.page_end(new_len)), whole?.end());
+            (!tail.is_empty()).then_some(tail)
+        });
+        let overwritten = self.pages(new, new_len).filter(|_| has(libc::MREMAP_FIXED));
+        let mut result =
+            self.unmapping(given_up, || self.unmapping(overwritten, || self.call.run()));
+
+        // A watch on part of the range splits it, and the kernel remaps only a single mapping.
+        if raw::decode(result) == Err(libc::EFAULT)
+            && let Some(whole) = whole
+        {
+            result = self
+                .process
+                .observer
+                .unsplitting(whole, || self.call.run())
+                .unwrap_or(result);
+        }
+        match raw::decode(result) {
+            Ok(start) if start == old => {
+                let grown =
+                    Region::between(whole.map_or(old, Region::end), old.saturating_add(new_len));
+                self.mapped_other(self.pages(grown.addr(), grown.len()));
+            }
+            Ok(start) => self.mapped_other(self.pages(start, new_len)),
+            Err(_) => {}
+        }
+        result
+    }
+
+    fn madvise(&self) -> usize {
+        let [addr, len, advice, ..] = self.call.args;
+        match self
+            .pages(addr, len)
+            .filter(|_| DISCARDING_ADVICE.contains(&(advice as i32)))
+        {
+            Some(pages) => self.process.observer.discarding(pages, || self.call.run()),
+            None => self.call.run(),
+        }
+    }
+
+    fn brk(&self) -> usize {
+        let wanted = self.call.args[0];
+        if wanted == 0 {
+            return self.call.run();
+        }
+        let observer = &self.process.observer;
+        // SAFETY: a break of zero only asks for the current one.
+        let old_end = self.page_end(unsafe { raw::syscall(libc::SYS_brk as usize, [0; 6]) });
+        observer.heap_is_watched(old_end);
+        let trimmed = Region::between(self.page_end(wanted), old_end);
+        let result = self.unmapping(self.pages(trimmed.addr(), trimmed.len()), || {
+            self.call.run()
+        });
+        let grown = Region::between(old_end, self.page_end(result));
+        if raw::decode(result).is_ok() && !grown.is_empty() {
+            observer.mapped(Fresh {
+                pages: grown,
+                private: true,
+                readable: true,
+                placement: Placement::Heap,
+            });
+        }
+        result
+    }
+
+    fn shmat(&self) -> usize {
+        let [id, addr, flags, ..] = self.call.args;
+        let replaced = (flags as i32 & libc::SHM_REMAP != 0).then(|| {
+            let start = addr & !(self.process.page_size - 1);
+            self.pages(start, segment_len(id)?)
+        });
+        let result = self.unmapping(replaced.flatten(), || self.call.run());
+        if let Ok(start) = raw::decode(result) {
+            self.mapped_other(segment_len(id).and_then(|len| self.pages(start, len)));
+        }
+        result
+    }
+
+    /// All that `shmdt(addr)` would detach. `mprotect` or `munmap` may have cut the segment into
+    /// several mappings, each at its own offset from `addr`.
+    fn segment_at(&self, addr: usize) -> Option<Region> {
+        let maps = self.process.observer.kernel.maps.get()?;
+        let mut pieces = std::iter::successors(maps.area_from(addr), |area| {
+            maps.area_from(area.region.end())
+        })
+        .take_while(|area| {
+            area.kind == Kind::SystemV && area.region.addr().checked_sub(addr) == Some(area.offset)
+        });
+        let first = pieces.next()?;
+        Some(
+            pieces
+                .filter(|area| area.inode == first.inode)
+                .fold(first.region, |all, area| all.hull(area.region)),
+        )
+    }
+}
+
+fn segment_len(id: usize) -> Option<usize> {
+    // SAFETY: all zeros is a `shmid_ds`, and IPC_STAT fills one.
+    unsafe {
+        let mut segment: libc::shmid_ds = mem::zeroed();
+        raw::call(
+            libc::SYS_shmctl,
+            [id, libc::IPC_STAT as usize, raw::address_of(&mut segment)],
+        )
+        .ok()?;
+        Some(segment.shm_segsz)
+    }
+}

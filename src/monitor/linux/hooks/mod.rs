@@ -1,0 +1,35 @@
+//! Hooks in glibc's memory calls.
+//!
+//! In each wrapper one instruction, at the system call, is replaced by a jump to a stub, and the stub
+//! has `calls` make the system call instead. glibc's own `free`, `realloc` and trims go through these
+//! wrappers, which is why interposing symbols would not do.
+
+cfg_if::cfg_if! {
+    if #[cfg(all(
+        target_env = "gnu",
+        not(target_feature = "crt-static"),
+        any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")),
+    ))] {
+        #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+        #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+        mod arch;
+        mod calls;
+        mod patch;
+
+        pub(super) use patch::{install, locate, sentinels};
+    } else {
+        pub(super) enum Functions {}
+
+        pub(super) fn locate() -> Result<Functions, String> {
+            Err("they need a dynamically linked glibc on x86-64 or aarch64".into())
+        }
+
+        pub(super) fn install(functions: &Functions, _page_size: usize) -> Result<(), String> {
+            match *functions {}
+        }
+
+        pub(super) fn sentinels() -> &'static [crate::monitor::gate::Sentinel] {
+            &[]
+        }
+    }
+}

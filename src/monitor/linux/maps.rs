@@ -1,0 +1,295 @@
+//! Asks the kernel about a mapping: by `PROCMAP_QUERY` (Linux 6.11), or else by reading
+//! `/proc/self/maps`. Hooks use it too, so lookups do not allocate.
+
+use std::ops::ControlFlow;
+use std::{fs, io, slice};
+
+use super::raw::{self, Fd};
+use crate::Region;
+use crate::monitor::kernel::{Kind, Mapping};
+
+const PROCMAP_QUERY: usize = 0xc068_6611;
+const READABLE: u64 = 0x01;
+const SHARED: u64 = 0x08;
+const COVERING_OR_NEXT: u64 = 0x10;
+/// Enough for the names that matter, and for every field of a line before the name.
+const TEXT_LEN: usize = 160;
+
+#[repr(C)]
+#[derive(Default)]
+struct Query {
+    size: u64,
+    query_flags: u64,
+    query_addr: u64,
+    start: u64,
+    end: u64,
+    flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    name_size: u32,
+    build_id_size: u32,
+    name_addr: u64,
+    build_id_addr: u64,
+}
+
+/// A mapping as the kernel describes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Area {
+    pub(super) region: Region,
+    pub(super) kind: Kind,
+    pub(super) offset: usize,
+    pub(super) inode: u64,
+}
+
+pub(super) struct Maps {
+    /// `None` where the ioctl does not work.
+    query: Option<Fd>,
+    program_data: Vec<Region>,
+}
+
+impl Maps {
+    pub(super) fn open(page_size: usize) -> io::Result<Self> {
+        let file = open_maps().map_err(io::Error::from_raw_os_error)?;
+        let query = query(&file, 0).is_ok().then_some(file);
+        Ok(Self {
+            query,
+            program_data: program_data(page_size),
+        })
+    }
+
+    pub(super) fn mapping_at(&self, addr: usize) -> Option<Mapping> {
+        let Area { region, kind, .. } = self
+            .area_from(addr)
+            .filter(|area| area.region.addr() <= addr)?;
+        let is_program_data =
+            kind == Kind::Shared && self.program_data.iter().any(|data| data.covers(region));
+        Some(Mapping {
+            region,
+            kind: if is_program_data {
+                Kind::ProgramData
+            } else {
+                kind
+            },
+        })
+    }
+
+    /// The first mapping that ends after `addr`.
+    pub(super) fn area_from(&self, addr: usize) -> Option<Area> {
+        match self.query.as_ref().map(|file| query(file, addr)) {
+            Some(Ok(area)) => Some(area),
+            Some(Err(libc::ENOENT)) => None,
+            _ => scan(addr),
+        }
+    }
+}
+
+fn open_maps() -> Result<Fd, i32> {
+    let path = c"/proc/self/maps".as_ptr().expose_provenance();
+    let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
+    // SAFETY: the path is a C string.
+    unsafe { raw::call(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags]) }.map(Fd)
+}
+
+fn query(file: &Fd, addr: usize) -> Result<Area, i32> {
+    let mut name = [0u8; TEXT_LEN];
+    let mut ask = |name_size: usize| {
+        let mut query = Query {
+            size: size_of::<Query>() as u64,
+            query_flags: COVERING_OR_NEXT,
+            query_addr: addr as u64,
+            name_size: name_size as u32,
+            name_addr: if name_size == 0 {
+                0
+            } else {
+                raw::address_of(&mut name) as u64
+            },
+            ..Query::default()
+        };
+        // SAFETY: this is the ioctl's structure, and `name` has the size that it gives.
+        unsafe { file.ioctl(PROCMAP_QUERY, &mut query) }.map(|_| query)
+    };
+    // A name that is too long to fit is none of those that matter.
+    let found = ask(TEXT_LEN).or_else(|error| {
+        if error == libc::ENAMETOOLONG {
+            ask(0)
+        } else {
+            Err(error)
+        }
+    })?;
+    let name = &name[..(found.name_size as usize).saturating_sub(1).min(TEXT_LEN)];
+    Ok(Area {
+        region: Region::between(found.start as usize, found.end as usize),
+        kind: classify(
+            found.flags & READABLE != 0,
+            found.flags & SHARED != 0,
+            found.inode,
+            name,
+        ),
+        offset: found.offset as usize,
+        inode: found.inode,
+    })
+}
+
+fn classify(readable: bool, shared: bool, inode: u64, name: &[u8]) -> Kind {
+    // Anonymous huge pages have an inode, of a file that nobody can open.
+    let anonymous = (inode == 0 && !name.starts_with(b"/")) || name == b"/anon_hugepage (deleted)";
+    match () {
+        () if name.starts_with(b"/SYSV") => Kind::SystemV,
+        () if shared || !anonymous => Kind::Shared,
+        () if readable => Kind::Private,
+        () => Kind::Reserved,
+    }
+}
+
+fn scan(addr: usize) -> Option<Area> {
+    for_each_line(|line| match parse_line(line) {
+        Some(area) if area.region.end() > addr => ControlFlow::Break(area),
+        _ => ControlFlow::Continue(()),
+    })
+}
+
+/// Visits the start of each line. The file is opened afresh, so threads share no position in it.
+fn for_each_line<T>(mut visit: impl FnMut(&[u8]) -> ControlFlow<T>) -> Option<T> {
+    let file = open_maps().ok()?;
+    let (mut chunk, mut line, mut len) = ([0u8; 2048], [0u8; TEXT_LEN], 0);
+    loop {
+        let read = match file.read(&mut chunk) {
+            Err(libc::EINTR) => continue,
+            result => result.ok().filter(|read| *read > 0)?,
+        };
+        for &byte in &chunk[..read] {
+            if byte == b'\n' {
+                if let ControlFlow::Break(found) = visit(&line[..len]) {
+                    return Some(found);
+                }
+                len = 0;
+            } else if len < TEXT_LEN {
+                line[len] = byte;
+                len += 1;
+            }
+        }
+    }
+}
+
+/// `start-end permissions offset device inode name`
+fn parse_line(line: &[u8]) -> Option<Area> {
+    let number =
+        |field: &[u8], radix| u64::from_str_radix(std::str::from_utf8(field).ok()?, radix).ok();
+    let mut fields = line.splitn(6, |byte| *byte == b' ');
+    let mut range = fields.next()?.split(|byte| *byte == b'-');
+    let (start, end) = (number(range.next()?, 16)?, number(range.next()?, 16)?);
+    let permissions = fields.next()?;
+    let offset = number(fields.next()?, 16)?;
+    let inode = number(fields.nth(1)?, 10)?;
+    let name = fields.next().unwrap_or_default().trim_ascii_start();
+    Some(Area {
+        region: Region::between(start as usize, end as usize),
+        kind: classify(
+            permissions.starts_with(b"r"),
+            permissions.ends_with(b"s"),
+            inode,
+            name,
+        ),
+        offset: offset as usize,
+        inode,
+    })
+}
+
+/// Whether the process has used half of the mappings that the kernel allows it.
+pub(super) fn is_crowded() -> bool {
+    let allowed = fs::read_to_string("/proc/sys/vm/max_map_count")
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    let mut left: usize = allowed.unwrap_or(65530).min(65530) / 2;
+    for_each_line(|_| {
+        left = left.saturating_sub(1);
+        if left == 0 {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    })
+    .is_some()
+}
+
+/// The executable's writable segments, in whole pages.
+fn program_data(page_size: usize) -> Vec<Region> {
+    // SAFETY: getauxval only reads.
+    let (first, count) = unsafe {
+        (
+            libc::getauxval(libc::AT_PHDR),
+            libc::getauxval(libc::AT_PHNUM),
+        )
+    };
+    if first == 0 {
+        return Vec::new();
+    }
+    // SAFETY: the loader keeps the program headers mapped.
+    let headers =
+        unsafe { slice::from_raw_parts(first as *const libc::Elf64_Phdr, count as usize) };
+    let own = headers.iter().find(|header| header.p_type == libc::PT_PHDR);
+    let load_bias = own.map_or(0, |own| first.wrapping_sub(own.p_vaddr));
+    headers
+        .iter()
+        .filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W != 0)
+        .map(|header| {
+            Region::new(
+                load_bias.wrapping_add(header.p_vaddr) as usize,
+                header.p_memsz as usize,
+            )
+        })
+        .filter_map(|segment| segment.whole_pages(page_size))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_are_classified() {
+        for (rest, kind) in [
+            ("rw-p 00000000 00:00 0 ", Kind::Private),
+            (
+                "rw-p 00000000 00:00 0                          [heap]",
+                Kind::Private,
+            ),
+            (
+                "rw-p 00000000 00:0f 4711                       /anon_hugepage (deleted)",
+                Kind::Private,
+            ),
+            (
+                "rw-s 00000000 00:0f 4711                       /anon_hugepage (deleted)",
+                Kind::Shared,
+            ),
+            (
+                "rw-p 00001000 fe:00 12                         /a file",
+                Kind::Shared,
+            ),
+            (
+                "rw-s 00000000 00:01 0                          /SYSV00000000 (deleted)",
+                Kind::SystemV,
+            ),
+            ("---p 00000000 00:00 0", Kind::Reserved),
+        ] {
+            let area = parse_line(format!("7f00-9f00 {rest}").as_bytes()).unwrap();
+            assert_eq!(
+                (area.region, area.kind),
+                (Region::new(0x7f00, 0x2000), kind),
+                "{rest}"
+            );
+        }
+    }
+
+    #[test]
+    fn both_ways_of_asking_find_the_data_segment() {
+        static DATA: std::sync::atomic::AtomicU8 = std::sync::atomic::AtomicU8::new(1);
+        let addr = DATA.as_ptr().addr();
+        let maps = Maps::open(crate::os::page_size()).unwrap();
+        assert_eq!(maps.area_from(addr), scan(addr));
+        assert_eq!(maps.mapping_at(addr).unwrap().kind, Kind::ProgramData);
+        assert_eq!(maps.mapping_at(0), None);
+    }
+}

@@ -1,0 +1,118 @@
+//! Proves that a monitor works in this process, by replacing a page and seeing it reported.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::process::Process;
+use super::raw;
+use crate::Region;
+use crate::index::state::Change;
+use crate::monitor::{Listener, Subscription};
+
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// A page of its own, and whether it was reported.
+struct Probe {
+    page: Region,
+    listening_for: Change,
+    heard: AtomicBool,
+}
+
+impl Listener for Probe {
+    fn pages_replaced(&self, region: Region, change: Change) {
+        if change == self.listening_for && region.overlaps(self.page) {
+            self.heard.store(true, Relaxed);
+        }
+    }
+}
+
+impl Probe {
+    /// The test unmaps the page.
+    fn new(process: &Process, listening_for: Change) -> Result<(Arc<Self>, Subscription), String> {
+        let args = [
+            0,
+            process.page_size,
+            READ_WRITE as usize,
+            PRIVATE as usize,
+            usize::MAX,
+        ];
+        // SAFETY: a new anonymous mapping.
+        let addr =
+            unsafe { raw::call(libc::SYS_mmap, args) }.map_err(|error| failed("mmap", error))?;
+        let page = Region::new(addr, process.page_size);
+        let probe = Arc::new(Self {
+            page,
+            listening_for,
+            heard: AtomicBool::new(false),
+        });
+        Ok((probe.clone(), process.observer.listeners.subscribe(probe)))
+    }
+}
+
+fn failed(call: &str, errno: i32) -> String {
+    format!(
+        "{call} failed in the self-test: {}",
+        io::Error::from_raw_os_error(errno)
+    )
+}
+
+/// Calls libc as the program does, through whatever interposes on it.
+pub(super) fn hooks(process: &Process) -> Result<(), String> {
+    // Only hooks report a possible change, so userfaultfd cannot pass the test for them.
+    let (probe, _subscription) = Probe::new(process, Change::Possible)?;
+    let (page, len) = (probe.page.addr() as *mut c_void, probe.page.len());
+    // SAFETY: each call acts on the probe's page alone, which only the last one gives up.
+    let calls: [(&str, &dyn Fn()); 5] = unsafe {
+        [
+            ("mmap", &|| {
+                _ = libc::mmap(page, len, READ_WRITE, PRIVATE | libc::MAP_FIXED, -1, 0)
+            }),
+            ("madvise", &|| {
+                _ = libc::madvise(page, len, libc::MADV_DONTNEED)
+            }),
+            ("syscall", &|| {
+                _ = libc::syscall(libc::SYS_madvise, page, len, libc::MADV_DONTNEED as usize)
+            }),
+            ("mremap", &|| {
+                _ = libc::mremap(page, len, len, libc::MREMAP_MAYMOVE)
+            }),
+            ("munmap", &|| _ = libc::munmap(page, len)),
+        ]
+    };
+    let unseen = calls.map(|(name, call)| {
+        call();
+        (!probe.heard.swap(false, Relaxed)).then_some(name)
+    });
+    match unseen.into_iter().flatten().next() {
+        Some(name) => Err(format!("the self-test's {name} did not reach the hook")),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn userfaultfd(process: &Process) -> Result<(), String> {
+    let userfaultfd = process
+        .observer
+        .kernel
+        .userfaultfd
+        .get()
+        .ok_or("it is not open")?;
+    let (probe, _subscription) = Probe::new(process, Change::Certain)?;
+    let quiet_before = !userfaultfd.has_unread_event();
+    let watched = userfaultfd.watch(probe.page);
+    // SAFETY: the probe's own page.
+    let unmapped = unsafe { raw::call(libc::SYS_munmap, [probe.page.addr(), probe.page.len()]) };
+    watched.map_err(|error| failed("registering for write protection", error))?;
+    unmapped.map_err(|error| failed("munmap", error))?;
+    process.observer.status.wait_for_reader();
+
+    if !probe.heard.load(Relaxed) {
+        Err("the self-test's munmap was not reported".into())
+    } else if !quiet_before || !userfaultfd.has_shown_unread_event.load(Relaxed) {
+        Err("the kernel does not tell whether an event is outstanding".into())
+    } else {
+        Ok(())
+    }
+}

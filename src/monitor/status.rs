@@ -1,0 +1,54 @@
+//! One word that says which monitors work in this process, and whether the reader is busy.
+
+use crate::sync::{AcqRel, Acquire, AtomicU64, Release, wait_until};
+
+/// Clear in a forked child, where the whole word reads as zero.
+pub(super) const ALIVE: u64 = 1 << 0;
+pub(super) const HOOKS: u64 = 1 << 1;
+pub(super) const USERFAULTFD: u64 = 1 << 2;
+/// The reader's flag: the lowest bit of a count that goes up before each read and after its handling.
+pub(super) const READING: u64 = 1 << 3;
+
+#[repr(transparent)]
+pub(crate) struct Status(AtomicU64);
+
+impl Status {
+    pub(crate) fn alive() -> Self {
+        Self(AtomicU64::new(ALIVE))
+    }
+
+    /// Acquire pairs with each release below: the invalidations made before it are then visible.
+    #[inline(always)]
+    pub(super) fn load(&self) -> u64 {
+        self.0.load(Acquire)
+    }
+
+    pub(super) fn has(&self, flag: u64) -> bool {
+        self.load() & flag != 0
+    }
+
+    pub(super) fn set(&self, flags: u64) {
+        self.0.fetch_or(flags, AcqRel);
+    }
+
+    pub(super) fn clear(&self, flags: u64) {
+        self.0.fetch_and(!flags, AcqRel);
+    }
+
+    /// The kernel lets `munmap` return as soon as its event is *read*, so the flag goes up before that.
+    pub(super) fn while_reading<T>(&self, read_and_handle: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(READING, AcqRel);
+        let result = read_and_handle();
+        self.0.fetch_add(READING, Release);
+        result
+    }
+
+    /// Waits for the read in progress, and not for later ones.
+    pub(super) fn wait_for_reader(&self) {
+        let count = || self.load() / READING;
+        let seen = count();
+        if seen % 2 == 1 {
+            wait_until(|| count() != seen);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What the library asks of the operating system outside the monitors.
+
+use std::fs;
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{SysconfVar, sysconf};
+
+const CAP_IPC_LOCK: u32 = 14;
+
+pub(crate) fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE)
+        .ok()
+        .flatten()
+        .map_or(4096, |size| size as usize)
+}
+
+/// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
+fn memlock_limit() -> Option<usize> {
+    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (soft != RLIM_INFINITY).then_some(soft as usize)
+}
+
+pub(crate) fn memlock_limit_text() -> String {
+    memlock_limit().map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"))
+}
+
+/// Leaves an eighth of the memlock limit to rings and queues, which are charged to it too, and
+/// half of the available memory to everything else.
+pub(crate) fn default_max_bytes() -> usize {
+    let memlock = memlock_limit().filter(|_| !exempt_from_memlock());
+    [
+        memlock.map(|limit| limit - limit / 8),
+        available_memory().map(|bytes| bytes / 2),
+        control_group_limit().map(|bytes| bytes / 2),
+    ]
+    .into_iter()
+    .flatten()
+    .min()
+    .unwrap_or(usize::MAX)
+}
+
+fn exempt_from_memlock() -> bool {
+    field("/proc/self/status", "CapEff:")
+        .and_then(|hex| u64::from_str_radix(&hex, 16).ok())
+        .is_some_and(|capabilities| capabilities & (1 << CAP_IPC_LOCK) != 0)
+}
+
+fn available_memory() -> Option<usize> {
+    Some(
+        field("/proc/meminfo", "MemAvailable:")?
+            .parse::<usize>()
+            .ok()?
+            * 1024,
+    )
+}
+
+/// The tightest `memory.max` from this process's control group up, as a batch system sets it.
+fn control_group_limit() -> Option<usize> {
+    let group = format!("/sys/fs/cgroup{}", field("/proc/self/cgroup", "0::")?);
+    std::path::Path::new(&group)
+        .ancestors()
+        .filter_map(|dir| {
+            fs::read_to_string(dir.join("memory.max"))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        })
+        .min()
+}
+
+/// The first word after `prefix`, on the first line of the file that starts with it.
+fn field(path: &str, prefix: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    let rest = text.lines().find_map(|line| line.strip_prefix(prefix))?;
+    rest.split_whitespace().next().map(str::to_owned)
+}
+
+/// Runs `work` with all signals blocked. A thread that it starts inherits the mask, and so never
+/// runs one of the program's handlers.
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let result = work();
+    if let Ok(previous) = previous {
+        // Restoring a mask that the system just returned cannot fail.
+        let _ = previous.thread_set_mask();
+    }
+    result
+}

@@ -1,0 +1,115 @@
+//! The interface between a cache and whatever pins the memory.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::engine::Engine;
+use crate::index::EntryRef;
+use crate::{Access, Memory, Region};
+
+/// Registers memory with a device, and deregisters it.
+///
+/// The cache calls it with no lock held and on any thread: a caller's, the reaper, or that of a
+/// user of another cache with the same [`Budget`](crate::Budget). It is never called from inside
+/// `free()` or [`Cache::invalidate`](crate::Cache::invalidate). So it may be slow, allocate and
+/// unmap, but whoever calls the cache or drops a registration must hold no lock that it takes.
+///
+/// A request to any cache from inside these methods fails with
+/// [`ErrorKind::Reentrant`](crate::ErrorKind::Reentrant). A panic is caught and counts as a failure.
+pub trait Registrar: Send + Sync + 'static {
+    /// What a registration yields, such as a key. One that fits a machine word is stored inline.
+    type Handle: Send + Sync + 'static;
+
+    /// Pins the requested range.
+    ///
+    /// # Errors
+    /// [`RegisterError::Exhausted`] makes the cache give up idle registrations and call again.
+    /// Any other error goes to the caller.
+    fn register(&self, request: &Request<'_>) -> Result<Self::Handle, RegisterError>;
+
+    /// Undoes one `register`. The memory may have been unmapped since.
+    ///
+    /// # Errors
+    /// A failure is counted, never retried, and reported by [`Cache::close`](crate::Cache::close).
+    fn deregister(&self, handle: Self::Handle) -> io::Result<()>;
+}
+
+impl<R: Registrar + ?Sized> Registrar for Arc<R> {
+    type Handle = R::Handle;
+
+    fn register(&self, request: &Request<'_>) -> Result<Self::Handle, RegisterError> {
+        (**self).register(request)
+    }
+
+    fn deregister(&self, handle: Self::Handle) -> io::Result<()> {
+        (**self).deregister(handle)
+    }
+}
+
+/// Why a [`Registrar`] did not register.
+///
+/// Converting from an [`io::Error`] takes `ENOMEM`, `ENOSPC` and `EAGAIN` for exhaustion.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RegisterError {
+    /// A resource is used up, so deregistering something else may help.
+    #[error(transparent)]
+    Exhausted(io::Error),
+    /// Trying again will not help.
+    #[error(transparent)]
+    Failed(io::Error),
+}
+
+impl From<io::Error> for RegisterError {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{OutOfMemory, StorageFull, WouldBlock};
+        match error.kind() {
+            OutOfMemory | StorageFull | WouldBlock => Self::Exhausted(error),
+            _ => Self::Failed(error),
+        }
+    }
+}
+
+/// What a [`Registrar`] is asked to register.
+pub struct Request<'a> {
+    #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
+    engine: &'a Arc<Engine>,
+    entry: EntryRef,
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn new(engine: &'a Arc<Engine>, entry: EntryRef) -> Self {
+        Self { engine, entry }
+    }
+
+    /// The range to pin: whole pages of host memory, or (part of) one device allocation.
+    pub fn region(&self) -> Region {
+        self.entry.region()
+    }
+
+    /// The rights and attributes to grant.
+    pub fn access(&self) -> Access {
+        self.entry.access()
+    }
+
+    /// The kind of memory, and its device.
+    pub fn memory(&self) -> Memory {
+        self.entry.memory()
+    }
+
+    #[cfg(feature = "key-table")]
+    #[allow(dead_code)]
+    pub(crate) fn liveness(&self) -> crate::engine::Liveness {
+        crate::engine::Liveness::new(self.engine, self.entry)
+    }
+}
+
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("region", &self.region())
+            .field("access", &self.access())
+            .field("memory", &self.memory())
+            .finish()
+    }
+}

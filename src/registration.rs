@@ -1,0 +1,165 @@
+//! The guards that hold a registration.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use crate::engine::{Hold, handle_in};
+use crate::{Access, Region, Registrar, Revocation};
+
+/// Keeps a registration valid until it is dropped, on any thread.
+///
+/// It does not borrow the cache, and may outlive it. Dropping it can call the registrar, so hold no
+/// lock that the registrar takes. Forgetting it leaks the registration, and does no other harm.
+///
+/// The buffer cannot be freed while a guard from [`Cache::register`](crate::Cache::register) lives:
+///
+/// ```compile_fail,E0505
+/// # fn demo<R: pincache::Registrar>(cache: pincache::Cache<R>) {
+/// let buffer = vec![0u8; 4096];
+/// let registration = cache.register(&buffer, pincache::Access::LOCAL_READ).unwrap();
+/// drop(buffer);
+/// registration.handle();
+/// # }
+/// ```
+///
+/// The handle cannot outlive the guard:
+///
+/// ```compile_fail,E0505
+/// # fn demo<R: pincache::Registrar>(registration: pincache::Registration<'_, R>) {
+/// let handle = registration.handle();
+/// drop(registration);
+/// let _used = handle;
+/// # }
+/// ```
+#[must_use = "dropping it releases the registration at once"]
+pub struct Registration<'buffer, R: Registrar> {
+    hold: Hold,
+    borrow: PhantomData<&'buffer ()>,
+    /// Invariant in `R`: a subtype could have another handle type.
+    registrar: PhantomData<fn(R) -> R>,
+}
+
+impl<R: Registrar> Registration<'_, R> {
+    /// `hold` must be on a completed entry that `R` registered.
+    #[inline(always)]
+    pub(crate) fn new(hold: Hold) -> Self {
+        Self {
+            hold,
+            borrow: PhantomData,
+            registrar: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn unborrowed(self) -> Registration<'static, R> {
+        Registration::new(self.hold)
+    }
+
+    /// What the registrar returned.
+    #[inline]
+    pub fn handle(&self) -> &R::Handle {
+        // SAFETY: see `new`.
+        unsafe { handle_in(self.hold.entry()) }
+    }
+
+    /// The registered range, which may be wider than the request.
+    #[inline]
+    pub fn region(&self) -> Region {
+        self.hold.entry().region()
+    }
+
+    /// The rights that it was registered with, which may be more than were asked for.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.hold.entry().access()
+    }
+
+    /// Releases the registration and keeps new requests from getting it. The result tells when its
+    /// key is really gone, which is after the last holder has let go.
+    ///
+    /// Other registrations of the same memory are not affected.
+    pub fn revoke(self) -> Revocation {
+        Revocation::of(self.hold)
+    }
+
+    /// Turns the guard into one word, such as a work request's id, without allocating.
+    #[inline]
+    #[must_use = "the registration leaks unless this is passed to `from_raw`"]
+    pub fn into_raw(self) -> NonNull<c_void> {
+        self.hold.into_raw().cast()
+    }
+
+    /// Undoes [`into_raw`](Self::into_raw).
+    ///
+    /// # Safety
+    /// `raw` came from `into_raw` on a guard of this type. Of the guards made from it at most one is
+    /// dropped or revoked, and none is used after that.
+    #[inline]
+    pub unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { Hold::from_raw(raw.cast()) })
+    }
+}
+
+impl<R: Registrar> fmt::Debug for Registration<'_, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registration")
+            .field("region", &self.region())
+            .field("access", &self.access())
+            .finish()
+    }
+}
+
+/// A [`Registration`] together with the buffer that it borrows, to which it dereferences.
+///
+/// Nothing else can use the buffer meanwhile:
+///
+/// ```compile_fail,E0499
+/// # fn demo<R: pincache::Registrar>(cache: pincache::Cache<R>, mut buffer: Vec<u8>) {
+/// let mut guard = cache.register_mut(&mut buffer, pincache::Access::LOCAL_WRITE).unwrap();
+/// buffer.push(1);
+/// guard[0] = 1;
+/// # }
+/// ```
+#[must_use = "dropping it releases the registration at once"]
+pub struct RegistrationMut<'buffer, T, R: Registrar> {
+    registration: Registration<'buffer, R>,
+    buffer: &'buffer mut [T],
+}
+
+impl<'buffer, T, R: Registrar> RegistrationMut<'buffer, T, R> {
+    pub(crate) fn new(registration: Registration<'buffer, R>, buffer: &'buffer mut [T]) -> Self {
+        Self {
+            registration,
+            buffer,
+        }
+    }
+
+    /// The registration, for its handle.
+    pub fn registration(&self) -> &Registration<'buffer, R> {
+        &self.registration
+    }
+}
+
+impl<T, R: Registrar> Deref for RegistrationMut<'_, T, R> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.buffer
+    }
+}
+
+impl<T, R: Registrar> DerefMut for RegistrationMut<'_, T, R> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.buffer
+    }
+}
+
+impl<T, R: Registrar> fmt::Debug for RegistrationMut<'_, T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.registration.fmt(f)
+    }
+}
