@@ -134,9 +134,11 @@ impl Error {
         }
     }
 
-    /// The `errno` of [`io_error`](Self::io_error), if it has one.
+    /// The `errno` of [`io_error`](Self::io_error), or of the first of its sources that has one.
     pub fn raw_os_error(&self) -> Option<i32> {
-        self.io_error()?.raw_os_error()
+        let first: &(dyn std::error::Error + 'static) = self.io_error()?;
+        std::iter::successors(Some(first), |error| error.source())
+            .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())
     }
 }
 

@@ -43,34 +43,3 @@ impl Engine {
         }
     }
 }
-
-/// Tells a registrar, until it deregisters, whether a registration's pages are still there.
-#[cfg(feature = "key-table")]
-pub(crate) struct Liveness {
-    engine: std::sync::Weak<Engine>,
-    entry: crate::index::EntryRef,
-}
-
-#[cfg(feature = "key-table")]
-#[allow(dead_code)]
-impl Liveness {
-    pub(crate) fn new(engine: &std::sync::Arc<Engine>, entry: crate::index::EntryRef) -> Self {
-        Self {
-            engine: std::sync::Arc::downgrade(engine),
-            entry,
-        }
-    }
-
-    /// False from the moment that the pages are replaced or invalidated, collected or not. Eviction,
-    /// merging and revocation leave it true, since holders may still be using the key.
-    pub(crate) fn is_intact(&self) -> bool {
-        self.engine.upgrade().is_some_and(|engine| {
-            if engine.is_forked() {
-                return false;
-            }
-            // Even when this cannot vouch for calls in flight, it has waited for completed ones.
-            let _ = engine.watch.catch_up();
-            !self.entry.state.load().is_gone()
-        })
-    }
-}

@@ -23,6 +23,8 @@ mod hold;
 mod invalidate;
 mod lanes;
 mod ledger;
+#[cfg(feature = "key-table")]
+mod liveness;
 mod lru;
 mod merge;
 mod miss;
@@ -39,7 +41,7 @@ pub(crate) use books::Books;
 pub(crate) use callback::{Backend, handle_in};
 pub(crate) use hold::Hold;
 #[cfg(feature = "key-table")]
-pub(crate) use invalidate::Liveness;
+pub(crate) use liveness::Liveness;
 pub(crate) use room::{Amount, Limits};
 pub(crate) use seat::in_callback;
 

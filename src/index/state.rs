@@ -258,11 +258,22 @@ impl State {
     #[inline]
     #[must_use]
     pub(crate) fn try_hold(&self, pending_too: bool) -> bool {
-        let refused = if pending_too {
+        self.hold_unless(if pending_too {
             INVALID
         } else {
             INVALID | PENDING
-        };
+        })
+    }
+
+    /// Takes a shared hold even on a retired entry, while it is registered and has its pages.
+    #[cfg(feature = "key-table")]
+    #[must_use]
+    pub(crate) fn try_hold_intact(&self) -> bool {
+        self.hold_unless(GONE | PENDING | CONDEMNED)
+    }
+
+    #[inline]
+    fn hold_unless(&self, refused: u64) -> bool {
         self.transition(|now| {
             let allowed = !now.any(refused) && now.shared_holds() < MAX_HOLDS;
             (allowed.then_some(now.0 + ONE_HOLD), allowed)
