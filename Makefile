@@ -1,0 +1,38 @@
+# `make test` needs Rust, make and a C compiler. The other targets install what they need.
+
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+
+.PHONY: all test test-rust test-loom test-capi test-mutants lint bench
+
+all:
+	$(CARGO) build --release --workspace --exclude pincache-loom-tests
+
+test: test-rust test-loom test-capi
+
+test-rust:
+	$(CARGO) test --workspace --exclude pincache-loom-tests --all-features
+
+# The flag swaps the library's atomics and locks for loom's, so it needs a build of its own.
+LOOM = RUSTFLAGS="--cfg pincache_loom" CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/loom $(CARGO)
+
+test-loom:
+	$(LOOM) test --package pincache-loom-tests --profile loom
+
+test-mutants:
+	loom_tests/mutants/run.sh
+
+lint:
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
+	$(LOOM) clippy --package pincache-loom-tests --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --no-deps --all-features
+	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+
+bench:
+	$(CARGO) bench --package pincache
+
+-include capi/capi.mk
+-include tests/system/system.mk
+-include tests/deep/deep.mk
+-include benches/peers/peers.mk
