@@ -1,0 +1,19 @@
+# Prints the rows of results.awk as a Markdown table.
+
+function cell(contender,    value) {
+    value = figure(contender)
+    if (value == "" || value == "failed")
+        return value
+    return sprintf(value < 100 ? "%.1f %s" : "%.0f %s", value, unit)
+}
+
+BEGIN {
+    print "| Row | Workload | pincache | UCX | UCX, limit | grdma | No cache | Ratio | Target | |"
+    print "|---|---|--:|--:|--:|--:|--:|--:|--:|---|"
+}
+
+{
+    printf "| `%s` | %s | %s | %s | %s | %s | %s | %s | %s | %s |\n", name, title,
+        cell(ours), cell("ucx"), cell("ucx-limit"), cell("grdma"), cell("bare"),
+        ratio == "" ? "" : sprintf("%.2f", ratio), target == "-" ? "" : target, verdict
+}
