@@ -51,16 +51,16 @@
 // An allocation on a device, such as a GPU.
 #define PINCACHE_MEMORY_DEVICE 1
 
-// Somebody holds the entry.
+// Held, and kept afterwards.
 #define PINCACHE_ENTRY_HELD 0
 
 // Cached, and free to be evicted.
 #define PINCACHE_ENTRY_IDLE 1
 
-// Invalidated, and not yet deregistered.
+// Retired, and waiting for its last holder or for collection.
 #define PINCACHE_ENTRY_DEAD 2
 
-// Held outside the cache, and deregistered on release.
+// Held, and deregistered at its last release.
 #define PINCACHE_ENTRY_UNCACHED 3
 
 struct pincache;
@@ -143,16 +143,16 @@ struct pincache_stats {
     // The answers of pincache_find().
     uint64_t found;
     uint64_t not_found;
-    // Idle entries deregistered to make room.
+    // Idle entries given up for a limit, exhaustion, the idle timeout or on request.
     uint64_t evictions;
-    // Entries retired because their pages went, and those of them that were held at the time.
+    // Entries retired because their pages went or they were revoked, and unmaps of held ranges.
     uint64_t invalidations;
     uint64_t held_unmaps;
-    // Requests that were joined with entries that they overlapped.
+    // Registrations that were widened, in range or in rights, to take in older ones.
     uint64_t merges;
     // Calls of the register callback that were repeated after exhaustion.
     uint64_t retries;
-    // Requests that failed, and calls of the deregister callback that did.
+    // Misses that failed, and calls of the deregister callback that did.
     uint64_t failures;
     uint64_t failed_deregistrations;
     // The most bytes that were registered at once.
@@ -237,7 +237,7 @@ int pincache_destroy(pincache_t *cache);
 // monitor=external it is how the cache learns of every unmap.
 void pincache_invalidate(pincache_t *cache, void *addr, size_t len);
 
-// Deregisters the idle registration that was used least recently. Gives -ENOENT if there is none.
+// Deregisters the least recently used idle registration of the cache's budget, or gives -ENOENT.
 int pincache_evict_one(pincache_t *cache);
 
 // Deregisters everything that is not held, and returns how many registrations that was.

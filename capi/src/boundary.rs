@@ -1,0 +1,159 @@
+//! What crosses between C and Rust: pointers, error codes, messages, and never a panic.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::fmt::Display;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{self, NonNull};
+
+use pincache::{Access, Error, ErrorKind, Region};
+
+thread_local! {
+    static LAST_ERROR: RefCell<Option<CString>> = const { RefCell::new(None) };
+}
+
+/// The message of the latest call that failed on this thread, or "" if none has.
+///
+/// It stays valid until another call fails on this thread. -ENOENT from pincache_find() and
+/// pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
+#[unsafe(no_mangle)]
+pub extern "C" fn pincache_last_error() -> *const c_char {
+    let message = LAST_ERROR.try_with(|last| last.borrow().as_deref().map(CStr::as_ptr));
+    message.ok().flatten().unwrap_or(c"".as_ptr())
+}
+
+/// The negative errno that a call returns. Its message is already recorded, so that it is one
+/// word and the paths that succeed carry nothing to drop.
+pub(crate) struct Failure(c_int);
+
+impl Failure {
+    /// Nothing matched. Programs meet this in ordinary running, so it records no message.
+    pub(crate) const NOT_FOUND: Self = Self(-libc::ENOENT);
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn new(errno: c_int, message: impl Display) -> Self {
+        let message = CString::new(message.to_string()).ok();
+        // A thread that is exiting may have lost its storage already. It still gets the code.
+        let _ = LAST_ERROR.try_with(|last| last.replace(message));
+        Self(-errno)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn null(name: &str) -> Self {
+        Self::new(libc::EINVAL, format_args!("`{name}` is a null pointer"))
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn bad_bits(name: &str, bits: u32) -> Self {
+        Self::new(
+            libc::EINVAL,
+            format_args!("{bits:#x} is not a valid `{name}`"),
+        )
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    #[inline(never)]
+    fn from(error: Error) -> Self {
+        let cause_or = |fallback| error.raw_os_error().unwrap_or(fallback);
+        let errno = match error.kind() {
+            ErrorKind::InvalidRequest | ErrorKind::InvalidSetting => libc::EINVAL,
+            ErrorKind::Unmapped => cause_or(libc::EFAULT),
+            ErrorKind::Exhausted => cause_or(libc::ENOMEM),
+            ErrorKind::MonitorUnavailable => libc::ENOTSUP,
+            ErrorKind::Busy => libc::EBUSY,
+            ErrorKind::Closed => libc::EBADF,
+            ErrorKind::Forked => libc::ECHILD,
+            ErrorKind::Reentrant => libc::EDEADLK,
+            // Not the callback's own code: its EBUSY would tell the caller that the cache lives on.
+            ErrorKind::Deregistration => libc::EIO,
+            _ => cause_or(libc::EIO),
+        };
+        Self::new(errno, &error)
+    }
+}
+
+/// Runs the body of a call that returns an `int`.
+#[inline(always)]
+pub(crate) fn status(body: impl FnOnce() -> Result<(), Failure>) -> c_int {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => 0,
+        Ok(Err(failure)) => failure.0,
+        Err(_) => Failure::new(libc::ENOTRECOVERABLE, "internal error in pincache").0,
+    }
+}
+
+/// Runs the body of a call that has no way to report a failure.
+#[inline(always)]
+pub(crate) fn or_else<T>(fallback: T, body: impl FnOnce() -> Option<T>) -> T {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Some(value)) => value,
+        _ => fallback,
+    }
+}
+
+/// Reads a callback's result. The sign is forgiven, since libibverbs returns positive codes.
+pub(crate) fn callback_result(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn non_null<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>, Failure> {
+    NonNull::new(pointer).ok_or_else(|| Failure::null(name))
+}
+
+/// # Safety
+/// `pointer` is null, or valid for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn borrow<'a, T>(pointer: *const T, name: &str) -> Result<&'a T, Failure> {
+    // SAFETY: this function's contract.
+    unsafe { pointer.as_ref() }.ok_or_else(|| Failure::null(name))
+}
+
+/// # Safety
+/// `pointer` is null, or a C string that lives for `'a`.
+pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str, Failure> {
+    non_null(pointer.cast_mut(), name)?;
+    // SAFETY: not null, so a C string by this function's contract.
+    unsafe { CStr::from_ptr(pointer) }
+        .to_str()
+        .map_err(|_| Failure::new(libc::EINVAL, format_args!("`{name}` is not UTF-8")))
+}
+
+#[inline(always)]
+pub(crate) fn rights(access: u32) -> Result<Access, Failure> {
+    Access::from_bits(access).ok_or_else(|| Failure::bad_bits("access", access))
+}
+
+#[inline(always)]
+pub(crate) fn region(addr: *const c_void, len: usize) -> Region {
+    Region::new(addr.expose_provenance(), len)
+}
+
+/// The range of a request. A null address is refused here, since `external` checks no mapping.
+#[inline(always)]
+pub(crate) fn requested(addr: *mut c_void, len: usize) -> Result<Region, Failure> {
+    Ok(region(non_null(addr, "addr")?.as_ptr(), len))
+}
+
+#[inline(always)]
+pub(crate) fn start_of(region: Region) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(region.addr())
+}
+
+/// A context or handle of the caller's, which the library passes on and never follows.
+#[derive(Clone, Copy)]
+pub struct Foreign(pub(crate) *mut c_void);
+
+// SAFETY: the header's rules say that callbacks run on any thread.
+unsafe impl Send for Foreign {}
+// SAFETY: they also say that callbacks run concurrently.
+unsafe impl Sync for Foreign {}

@@ -1,0 +1,26 @@
+//! The C library: a thin layer over the public Rust API.
+//!
+//! `include/pincache.h` is generated from these files, so their doc comments speak to C
+//! programmers. The rules that every call shares are stated once, at the top of the header (see
+//! `cbindgen.toml`). They are the safety contract of each `unsafe extern "C"` function here, and
+//! the SAFETY comments call them "the header's rules".
+
+#![allow(non_camel_case_types, reason = "the types carry their C names")]
+
+// The header lists its items in this order, which the blank lines keep rustfmt from sorting.
+mod config;
+
+mod cache;
+
+#[allow(dead_code, reason = "the access bits are there for the header")]
+mod registration;
+
+mod revocation;
+
+mod backend;
+
+mod device;
+
+mod report;
+
+mod boundary;

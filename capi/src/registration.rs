@@ -1,0 +1,156 @@
+//! Taking and releasing holds: the hit path. A `pincache_reg_t *` is the Rust guard's one word, so
+//! nothing here allocates, locks or touches thread-local storage unless a call fails.
+
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+
+use pincache::{Mode, Registration};
+
+use crate::backend::Callbacks;
+use crate::boundary::{Failure, borrow, non_null, or_else, requested, rights, start_of, status};
+use crate::cache::pincache_t;
+
+/// Access bits have the values of libibverbs' flags. Local read is implied. A hit has at least the
+/// rights that were asked for.
+pub const PINCACHE_ACCESS_LOCAL_WRITE: u32 = 1;
+pub const PINCACHE_ACCESS_REMOTE_WRITE: u32 = 2;
+pub const PINCACHE_ACCESS_REMOTE_READ: u32 = 4;
+pub const PINCACHE_ACCESS_REMOTE_ATOMIC: u32 = 8;
+/// An attribute, not a right: a hit matches it exactly.
+pub const PINCACHE_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
+
+/// Register just these pages and rights, share them with nobody, and deregister on release.
+pub const PINCACHE_FLAG_BYPASS: u32 = 1;
+/// Register anew, let other requests share it while it is held, and deregister at the last release.
+pub const PINCACHE_FLAG_PERSISTENT: u32 = 2;
+
+pub struct pincache_reg(());
+
+/// One hold on a registration. Two holds on one registration may or may not be the same pointer.
+pub type pincache_reg_t = pincache_reg;
+
+type Hold = Registration<'static, Callbacks>;
+
+/// Takes a hold back from C.
+///
+/// # Safety
+/// `reg` is a hold that has not been released. Dropping the result releases it.
+#[inline(always)]
+pub(crate) unsafe fn take(reg: NonNull<pincache_reg_t>) -> Hold {
+    // SAFETY: this function's contract; every hold comes from `into_raw`.
+    unsafe { Hold::from_raw(reg.cast()) }
+}
+
+/// Looks at a hold that stays with C.
+///
+/// # Safety
+/// `reg` is null, or a hold that is not released while the result lives.
+#[inline(always)]
+unsafe fn peek(reg: *const pincache_reg_t) -> Option<ManuallyDrop<Hold>> {
+    // SAFETY: this function's contract, and the copy is never dropped.
+    NonNull::new(reg.cast_mut()).map(|reg| ManuallyDrop::new(unsafe { take(reg) }))
+}
+
+/// Takes a hold on a registration that covers the range, and registers one if the cache has none.
+///
+/// `flags` is 0 or one PINCACHE_FLAG_*. Each success needs one pincache_release(). A key with remote
+/// rights stays valid for peers after its release: see PINCACHE_FLAG_BYPASS and pincache_revoke().
+///
+/// - -EINVAL: a length of 0, a range that wraps, or an unknown bit in `access` or `flags`.
+/// - -EFAULT: the cache found that the range is not mapped.
+/// - -ENOMEM, or the callback's -ENOSPC or -EAGAIN: exhausted, with nothing left to evict.
+/// - -EDEADLK: called from inside a callback.
+/// - Any other code is a callback's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_register(
+    cache: *mut pincache_t,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    flags: u32,
+    reg: *mut *mut pincache_reg_t,
+) -> c_int {
+    status(|| {
+        // SAFETY: the header's rules.
+        let cache = unsafe { borrow(cache, "cache") }?;
+        let out = non_null(reg, "reg")?;
+        let mode = match flags {
+            0 => Mode::Cached,
+            PINCACHE_FLAG_BYPASS => Mode::Bypass,
+            PINCACHE_FLAG_PERSISTENT => Mode::Persistent,
+            _ => return Err(Failure::bad_bits("flags", flags)),
+        };
+        // SAFETY: a C caller answers for its memory, and for the rights that it grants to it.
+        let hold = unsafe { cache.register_raw(requested(addr, len)?, rights(access)?, mode) }?;
+        // SAFETY: the header's rules.
+        unsafe { out.write(hold.into_raw().cast().as_ptr()) };
+        Ok(())
+    })
+}
+
+/// Like pincache_register(), but never registers: gives -ENOENT if the cache has nothing that fits.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_find(
+    cache: *mut pincache_t,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    reg: *mut *mut pincache_reg_t,
+) -> c_int {
+    status(|| {
+        // SAFETY: the header's rules.
+        let cache = unsafe { borrow(cache, "cache") }?;
+        let out = non_null(reg, "reg")?;
+        let range = requested(addr, len)?;
+        if len == 0 || range.addr().checked_add(len).is_none() {
+            return Err(Failure::new(libc::EINVAL, "the range is empty or wraps"));
+        }
+        let hold = cache.find(range, rights(access)?);
+        // SAFETY: the header's rules.
+        unsafe { out.write(hold.ok_or(Failure::NOT_FOUND)?.into_raw().cast().as_ptr()) };
+        Ok(())
+    })
+}
+
+/// Gives up one hold, from any thread. It may run the deregister callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_release(cache: *mut pincache_t, reg: *mut pincache_reg_t) {
+    if let (false, Some(reg)) = (cache.is_null(), NonNull::new(reg)) {
+        or_else((), || {
+            // SAFETY: the header's rules.
+            drop(unsafe { take(reg) });
+            Some(())
+        });
+    }
+}
+
+/// What the register callback stored in `*handle`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_handle(reg: *const pincache_reg_t) -> *mut c_void {
+    // SAFETY: the header's rules.
+    or_else(ptr::null_mut(), || Some(unsafe { peek(reg) }?.handle().0))
+}
+
+/// The start of the registered range, which may be wider than the request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_reg_addr(reg: *const pincache_reg_t) -> *mut c_void {
+    or_else(ptr::null_mut(), || {
+        // SAFETY: the header's rules.
+        Some(start_of(unsafe { peek(reg) }?.region()))
+    })
+}
+
+/// The length of the registered range.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_reg_len(reg: *const pincache_reg_t) -> usize {
+    // SAFETY: the header's rules.
+    or_else(0, || Some(unsafe { peek(reg) }?.region().len()))
+}
+
+/// The registration's PINCACHE_ACCESS_* bits, which may be more than were asked for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_reg_access(reg: *const pincache_reg_t) -> u32 {
+    // SAFETY: the header's rules.
+    or_else(0, || Some(unsafe { peek(reg) }?.access().bits()))
+}
