@@ -1,4 +1,10 @@
 //! Ready-made [`Registrar`](crate::Registrar)s, each behind a cargo feature.
 
+#[cfg(any(feature = "io-uring", feature = "mlock"))]
+mod explained;
+#[cfg(feature = "io-uring")]
+pub mod io_uring;
+#[cfg(feature = "mlock")]
+pub mod mlock;
 #[cfg(feature = "verbs")]
 pub mod verbs;

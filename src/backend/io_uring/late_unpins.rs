@@ -1,0 +1,75 @@
+//! Before Linux 6.4, a cleared slot stays charged to the memlock limit for another second.
+//!
+//! Eviction would then seem to free nothing, and a request would fail although room is on its way.
+//! So on those kernels a registration that gets ENOMEM waits for what was just given back.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use nix::sys::utsname::uname;
+
+/// The kernel's second, and some slack for its work queue.
+const DELAY: Duration = Duration::from_millis(1500);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The cache retries after each eviction. Waiting only when this fraction of the request is on its
+/// way keeps a large request from waiting once for every small entry.
+const WORTH_WAITING_FOR: usize = 8;
+
+#[derive(Debug)]
+pub(super) struct LateUnpins {
+    /// Held while pinning, so that newcomers cannot take the room that a thread is waiting for.
+    turn: Mutex<()>,
+    /// Bytes given back lately, and when the kernel will have released them all.
+    pending: Mutex<(usize, Instant)>,
+}
+
+impl LateUnpins {
+    /// `None` on a kernel that unpins at once.
+    pub(super) fn for_this_kernel() -> Option<Self> {
+        let system = uname().ok()?;
+        let mut numbers = system
+            .release()
+            .to_str()?
+            .split(['.', '-'])
+            .map(str::parse::<u32>);
+        let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+        (version < (6, 4)).then(|| Self {
+            turn: Mutex::new(()),
+            pending: Mutex::new((0, Instant::now())),
+        })
+    }
+
+    pub(super) fn note_unpin(&self, len: usize) {
+        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        let (bytes, due) = *pending;
+        let now = Instant::now();
+        *pending = (
+            if now < due {
+                bytes.saturating_add(len)
+            } else {
+                len
+            },
+            now + DELAY,
+        );
+    }
+
+    /// Calls `pin` until it stops giving ENOMEM, or nothing more is about to be released.
+    pub(super) fn pin_patiently(
+        &self,
+        len: usize,
+        pin: impl Fn() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let (bytes, due) = *self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            let may_wait = bytes >= len / WORTH_WAITING_FOR && Instant::now() < due;
+            match pin() {
+                Err(error) if may_wait && error.raw_os_error() == Some(libc::ENOMEM) => {
+                    thread::sleep(POLL_INTERVAL)
+                }
+                result => return result,
+            }
+        }
+    }
+}
