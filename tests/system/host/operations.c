@@ -1,0 +1,201 @@
+/* Plays a transport inside a real Open MPI process. The argument names the scenario. */
+#include <mpi.h>
+#include <pthread.h>
+
+#include "transport.h"
+
+extern struct {
+    int (*check_addr)(const void *addr, int *device, uint64_t *flags);
+} opal_accelerator __attribute__((weak));
+
+#ifdef PRETEND_VERSION
+const char opal_version_string[] = PRETEND_VERSION;
+#endif
+
+static char *memory;
+
+static void users_share_one_registration(struct transport *t)
+{
+    enum { USERS = 100 };
+    struct pinned *users[USERS];
+    int pins = t->ring.pins;
+    for (int i = 0; i < USERS; i++) {
+        users[i] = hold(t, memory + i, 1, 0, 0);
+        CHECK_PTR(users[i], users[0]);
+    }
+    for (int i = 0; i < USERS; i++) {
+        CHECK(!t->rcache->evict(t->rcache));
+        release(t, users[i]);
+    }
+    CHECK_EQ(t->ring.pins, pins + 1);
+}
+
+static void rights_and_flags_reach_the_transport(struct transport *t)
+{
+    for (int32_t rights = 0; rights <= 0xf; rights++) {
+        struct pinned *pinned = hold(t, memory, 1, ABI_FLAG_BYPASS, rights);
+        CHECK_EQ(pinned->access_flags, rights);
+        release(t, pinned);
+    }
+    /* None of these outlives its user, and only the persistent one is shared meanwhile. */
+    const uint32_t flags[] = {ABI_FLAG_BYPASS, ABI_FLAG_PERSIST, ABI_FLAG_ACCELERATOR_MEMORY, 0x1000};
+    for (size_t i = 0; i < sizeof flags / sizeof *flags; i++) {
+        struct pinned *pinned = hold(t, memory, 1, flags[i], 0);
+        CHECK_EQ(pinned->flags, flags[i]);
+        CHECK_EQ(is_cached(t, memory), flags[i] == ABI_FLAG_PERSIST);
+        release(t, pinned);
+        CHECK_EQ(live(t), 0);
+    }
+}
+
+static int everything_is_on_a_device(const void *addr, int *device, uint64_t *flags)
+{
+    *device = 0;
+    *flags = 0;
+    return addr != NULL;
+}
+
+static void unflagged_accelerator_memory_is_not_cached(struct transport *t)
+{
+    __typeof__(opal_accelerator) real = opal_accelerator;
+    opal_accelerator.check_addr = everything_is_on_a_device;
+    use(t, memory);
+    opal_accelerator = real;
+    CHECK_EQ(live(t), 0);
+}
+
+static void failures_come_back_and_exhaustion_evicts(struct transport *t)
+{
+    struct abi_registration *reg;
+    t->keys = 1;
+    use(t, memory);
+    t->result = -13;
+    CHECK_EQ(t->rcache->register_range(t->rcache, memory + 2 * PAGE, 1, 0, 0, &reg), -13);
+    CHECK_EQ(t->rcache->register_range(t->rcache, NULL, 0, 0, 0, &reg), -13);
+    CHECK(!reg && is_cached(t, memory));
+    t->result = 0;
+
+    struct pinned *held = hold(t, memory + 2 * PAGE, 1, 0, 0);
+    CHECK_EQ(t->rcache->register_range(t->rcache, memory, 1, 0, 0, &reg), ABI_ERR_OUT_OF_RESOURCE);
+    release(t, held);
+    t->keys = 0;
+}
+
+static void leave_pinned_on(struct transport *t)
+{
+    rights_and_flags_reach_the_transport(t);
+    if (&opal_accelerator)
+        unflagged_accelerator_memory_is_not_cached(t);
+    users_share_one_registration(t);
+    CHECK(is_cached(t, memory) && t->rcache->evict(t->rcache) && live(t) == 0);
+    failures_come_back_and_exhaustion_evicts(t);
+
+    /* Unmapping a held range ends the process under grdma. Finalize takes back what is still held. */
+    struct pinned *held = hold(t, memory, PAGE, 0, 0);
+    CHECK_OK(munmap(memory, PAGE));
+    CHECK(!is_cached(t, memory));
+    CHECK_EQ(ring_read_byte(&t->ring, held->slot, memory), 0);
+}
+
+static void leave_pinned_off(struct transport *t)
+{
+    users_share_one_registration(t);
+    CHECK_EQ(live(t), 0);
+
+    /* Nobody reports unmaps, so pages must not stay findable after their user has left. */
+    struct pinned *left = hold(t, memory, 2 * PAGE, 0, 0);
+    struct pinned *stays = hold(t, memory + PAGE, 2 * PAGE, 0, 0);
+    release(t, left);
+    CHECK(!is_cached(t, memory));
+    release(t, stays);
+}
+
+/* Run with a limit of one region. */
+static void named_caches(struct transport *t)
+{
+    struct transport namesake = {0}, stranger = {0};
+    CHECK(transport_open(&namesake, "test") && transport_open(&stranger, "other"));
+    use(t, memory);
+    use(&stranger, memory);
+    CHECK_EQ(live(t), 1);
+    use(&namesake, memory);
+    CHECK(live(t) == 0 && live(&namesake) == 1 && live(&stranger) == 1);
+    transport_close(&namesake);
+    transport_close(&stranger);
+}
+
+/* Open MPI's own hook reports the unmaps. */
+static void count_stale_rounds(struct transport *t)
+{
+    int stale = 0;
+    for (char round = 1; round <= 20; round++) {
+        *memory = round;
+        use(t, memory);
+        struct pinned *pinned = hold(t, memory, 1, 0, 0);
+        stale += ring_read_byte(&t->ring, pinned->slot, memory) != round;
+        release(t, pinned);
+        CHECK_OK(munmap(memory, PAGE));
+        map_pages_at(memory, 1);
+    }
+    printf("stale rounds: %d.\n", stale);
+}
+
+static struct abi_module *_Atomic victim;
+
+static void *invalidate_victim(void *unused)
+{
+    for (struct abi_module *module; (module = victim);)
+        CHECK_OK(module->invalidate_range(module, memory, PAGE));
+    return unused;
+}
+
+/* Calls the component directly: Open MPI's list of modules is itself unsafe against its hook. */
+static void hooks_race_with_finalize(struct transport *t)
+{
+    struct abi_module *first = victim = t->rcache;
+    pthread_t threads[2];
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(pthread_create(&threads[i], NULL, invalidate_victim, NULL));
+    for (int i = 0; i < 1000; i++) {
+        struct abi_resources resources = resources_of(t, "test");
+        CHECK(victim = t->rcache = first->component->init(&resources));
+        use(t, memory);
+        t->rcache->finalize(t->rcache);
+        CHECK_EQ(live(t), 0);
+    }
+    victim = NULL;
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(pthread_join(threads[i], NULL));
+    t->rcache = first;
+}
+
+static const struct {
+    const char *name;
+    void (*run)(struct transport *);
+} scenarios[] = {
+    {"leave-pinned-on", leave_pinned_on}, {"leave-pinned-off", leave_pinned_off},
+    {"named-caches", named_caches},       {"stale-rounds", count_stale_rounds},
+    {"finalize-race", hooks_race_with_finalize},
+};
+
+int main(int argc, char **argv)
+{
+    CHECK_EQ(argc, 2);
+    if (strcmp(argv[1], "unknown-layout") == 0)
+        mca_rcache_base_registration_t_class.instance_size += 24;
+    int provided, ran = 0;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
+    memory = map_pages(4);
+
+    struct transport transport = {0};
+    if (transport_open(&transport, "test")) {
+        for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++)
+            if (strcmp(argv[1], scenarios[i].name) == 0 && ++ran)
+                scenarios[i].run(&transport);
+        CHECK(ran);
+        transport_close(&transport);
+    }
+    puts(ran ? "scenario passed" : "no cache");
+    MPI_Finalize();
+    return 0;
+}
