@@ -58,7 +58,7 @@ mpi() {
     shift
     [ "$series" = 5.0 ] || path+=:$(/usr/bin/ompi_info --path pkglibdir --parsable | cut -d: -f3)
     FI_PROVIDER=shm on_loopback "${bin[$series]}/mpirun" --allow-run-as-root --oversubscribe --bind-to none \
-        --mca mca_base_component_path "$path" --mca rcache "${rcache-pincache}" \
+        -x OMPI_MCA_mca_base_component_path="$path" --mca rcache "${rcache-pincache}" \
         --mca rcache_pincache_print_stats on --mca pml ob1 --mca coll ^ucc --mca accelerator null \
         --mca mpi_yield_when_idle 1 --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo \
         --mca opal_common_ofi_provider_include shm "$@" 2>&1 | tee "$work/output"
@@ -97,6 +97,7 @@ refuses() {
 }
 
 stands_aside_unless_selected() {
+    rcache=^grdma scenario "$1" stale-rounds
     rcache='' mpi "$1" -n 1 --mca btl self "$work/$1/operations" stale-rounds
     says 'scenario passed'
     ! grep pincache: "$work/output"
@@ -167,7 +168,7 @@ for series in 4.1 5.0; do
     try "$series: leave-pinned on" scenario $series leave-pinned-on
     try "$series: leave-pinned off" scenario $series leave-pinned-off --mca mpi_leave_pinned 0
     try "$series: named caches" scenario $series named-caches --mca rcache_pincache_max_regions 1
-    try "$series: hooks race with finalize" scenario $series finalize-race
+    try "$series: hooks race with finalize" scenario $series finalize-race -x MALLOC_PERTURB_=165
     try "$series: never stale, and the control is" never_stale $series
     try "$series: refuses an unknown layout" refuses $series 'unknown layout: registrations of 20[08] bytes' \
         "$operations" unknown-layout
