@@ -156,7 +156,7 @@ static void hooks_race_with_finalize(struct transport *t)
     pthread_t threads[2];
     for (int i = 0; i < 2; i++)
         CHECK_OK(pthread_create(&threads[i], NULL, invalidate_victim, NULL));
-    for (int i = 0; i < 1000; i++) {
+    for (int i = 0; i < 5000; i++) {
         struct abi_resources resources = resources_of(t, "test");
         CHECK(victim = t->rcache = first->component->init(&resources));
         use(t, memory);
