@@ -1,0 +1,112 @@
+//! Turns findings into things to change.
+
+use std::fs;
+
+use indicatif::HumanBytes;
+use pincache::{Monitor, Rung};
+
+use super::report::Report;
+use super::witness::Verdict;
+use crate::memlock::Memlock;
+
+/// Below this, a runtime's ordinary working set keeps being evicted.
+const COMFORTABLE_MEMLOCK: u64 = 64 << 20;
+
+const ALLOW_USERFAULTFD: &str = "Allow the userfaultfd system call (in a container, in its seccomp profile; \
+    it needs Linux 5.11). Without it, page changes that bypass libc go unseen.";
+const ALLOW_HOOKS: &str = "Let libc be patched: use a dynamically linked glibc, no policy against writing to code, \
+    and no other library's memory hooks (UCX_MEM_EVENTS=no for UCX). Without hooks, each hit costs a system call.";
+
+pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
+    let mut advice = Vec::from_iter(memlock(&report.memlock));
+    if report
+        .backends
+        .iter()
+        .any(|backend| backend.name == "io_uring" && !backend.works)
+    {
+        advice.push(io_uring());
+    }
+    advice.extend(monitor(rung, chosen != Monitor::Auto).map(String::from));
+
+    let with_verdict = |verdict| {
+        report
+            .replacements
+            .iter()
+            .filter(move |row| row.verdict == verdict)
+    };
+    let missed: Vec<_> = with_verdict(Verdict::Missed)
+        .map(|row| row.operation)
+        .collect();
+    if !missed.is_empty() && rung != Rung::External {
+        advice.push(format!(
+            "If the program does any of these to registered memory, have it call invalidate, \
+             or set PINCACHE_LEAVE_PINNED=off: {}.",
+            missed.join("; ")
+        ));
+    }
+    if with_verdict(Verdict::Missed).any(|row| row.operation.ends_with("the file"))
+        && rung != Rung::External
+    {
+        advice.push(
+            "Unset PINCACHE_CACHE_SHARED_MAPPINGS: no monitor sees a mapped file lose its pages."
+                .into(),
+        );
+    }
+    if missed.is_empty()
+        && with_verdict(Verdict::Noticed).next().is_none()
+        && rung != Rung::Unwatched
+    {
+        advice.push(
+            "Nothing was cached. Check PINCACHE_LEAVE_PINNED and the PINCACHE_MAX_ settings."
+                .into(),
+        );
+    }
+    advice
+}
+
+fn memlock(memlock: &Memlock) -> Option<String> {
+    let limit = memlock
+        .in_force()
+        .filter(|&limit| limit < COMFORTABLE_MEMLOCK)?;
+    let how = if memlock
+        .hard_bytes
+        .is_none_or(|hard| hard >= COMFORTABLE_MEMLOCK)
+    {
+        "`ulimit -l hard`"
+    } else {
+        "memlock in /etc/security/limits.conf, LimitMEMLOCK= in a systemd unit, or --ulimit memlock=-1 for a container"
+    };
+    Some(format!(
+        "Only {} can be pinned. Raise the memlock limit with {how}.",
+        HumanBytes(limit)
+    ))
+}
+
+fn io_uring() -> String {
+    match fs::read_to_string("/proc/sys/kernel/io_uring_disabled").as_deref().map(str::trim) {
+        Ok(setting @ ("1" | "2")) => {
+            format!("io_uring is restricted by kernel.io_uring_disabled={setting}. Set that sysctl to 0.")
+        }
+        _ => "To use io_uring, allow io_uring_setup, io_uring_enter and io_uring_register (in a container, in its \
+              seccomp profile). It needs Linux 5.13, and room in a memlock limit that all the user's processes share."
+            .into(),
+    }
+}
+
+fn monitor(rung: Rung, chosen_by_user: bool) -> impl Iterator<Item = &'static str> {
+    let advice: &[&str] = match rung {
+        Rung::External => &[
+            "The external monitor watches nothing. Use it only if the program calls invalidate for every free.",
+        ],
+        Rung::Hooks | Rung::Userfaultfd if chosen_by_user => &[],
+        Rung::Hooks => &[ALLOW_USERFAULTFD],
+        Rung::Userfaultfd => &[ALLOW_HOOKS],
+        Rung::Unwatched => &[
+            "No monitor works, so every transfer pays for a registration.",
+            ALLOW_USERFAULTFD,
+            ALLOW_HOOKS,
+        ],
+        _ => &[],
+    };
+    advice.iter().copied()
+}

@@ -1,0 +1,46 @@
+//! The command line of `pincache transfer`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum, value_parser};
+use pincache::Monitor;
+
+#[derive(Args)]
+pub struct Options {
+    /// The file to move; it is only read [default: generated data]
+    pub file: Option<PathBuf>,
+    /// Threads that share the cache
+    #[arg(short, long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: u16,
+    /// Length of each of the two runs, such as 2, 0.5, 300ms or 10min; a run always moves the whole file
+    #[arg(short, long, value_name = "TIME", default_value = "1.5s", value_parser = parse_duration)]
+    #[arg(allow_negative_numbers = true)]
+    pub duration: Duration,
+    /// What pins the buffers
+    #[arg(short, long, value_enum, ignore_case = true, default_value_t = Backend::Auto)]
+    pub backend: Backend,
+    /// auto, hooks, userfaultfd or external; nothing reports frees to external, so it must move wrong bytes
+    /// [default: PINCACHE_MONITOR, or auto]
+    #[arg(short, long)]
+    pub monitor: Option<Monitor>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Backend {
+    /// io_uring where it works, otherwise mlock
+    Auto,
+    /// io_uring fixed buffers
+    #[value(name = "io_uring", alias = "io-uring")]
+    IoUring,
+    /// mlock, which has no key that could go stale
+    Mlock,
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    duration.ok_or("expected a time such as 2, 0.5, 300ms or 10min")
+}
