@@ -1,5 +1,8 @@
 //! A memory-registration cache for RDMA and zero-copy I/O.
 
+// The models leave out the real system, and with it the users of some items.
+#![cfg_attr(pincache_loom, allow(dead_code))]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pincache needs 64-bit Linux");
 
@@ -10,6 +13,8 @@ mod device;
 mod engine;
 mod error;
 mod index;
+#[cfg(pincache_loom)]
+pub mod model;
 mod monitor;
 mod os;
 mod reaper;

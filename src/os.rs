@@ -9,6 +9,9 @@ use nix::unistd::{SysconfVar, sysconf};
 const CAP_IPC_LOCK: u32 = 14;
 
 pub(crate) fn page_size() -> usize {
+    if cfg!(pincache_loom) {
+        return 4096;
+    }
     sysconf(SysconfVar::PAGE_SIZE)
         .ok()
         .flatten()

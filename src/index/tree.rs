@@ -24,7 +24,7 @@ const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
 const NODE_BITS: usize = size(9, 1);
 const FANOUT: usize = 1 << NODE_BITS;
-pub(super) const DEPTH: usize = size(4, 1);
+pub(super) const DEPTH: usize = size(4, 2);
 const SLOT_MASK: usize = (1 << (NODE_BITS * DEPTH)) - 1;
 
 /// The longest range that an entry can have.

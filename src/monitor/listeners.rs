@@ -6,8 +6,11 @@ use std::{iter, ptr};
 use crate::Region;
 use crate::index::state::Change;
 use crate::sync::{
-    AcqRel, Acquire, AtomicBool, AtomicPtr, AtomicUsize, Relaxed, Release, wait_until,
+    AcqRel, Acquire, AtomicBool, AtomicPtr, AtomicUsize, Relaxed, Release, RuledCell, wait_until,
 };
+
+const LISTENING: usize = 1;
+const ONE_CALLER: usize = 2;
 
 pub(crate) trait Listener: Send + Sync {
     /// Called inside hooks, so it must not allocate, lock or wait.
@@ -17,16 +20,20 @@ pub(crate) trait Listener: Send + Sync {
 /// A place in the list. Places are reused, and never freed.
 struct Place {
     taken: AtomicBool,
-    listener: AtomicPtr<Arc<dyn Listener>>,
-    /// The hooks that may be using the listener.
-    callers: AtomicUsize,
+    /// `LISTENING`, and the number of hooks that are inside.
+    state: AtomicUsize,
+    /// Read by a hook that entered while `LISTENING` was set, and written only when there is none.
+    listener: RuledCell<Option<&'static dyn Listener>>,
     next: AtomicPtr<Place>,
 }
 
 pub(super) struct Listeners(AtomicPtr<Place>);
 
-/// Dropping it waits for the hooks that are inside the listener, and then drops that.
-pub(crate) struct Subscription(&'static Place);
+/// Dropping it waits for the hooks that are inside the listener.
+pub(crate) struct Subscription {
+    place: &'static Place,
+    _listener: Arc<dyn Listener>,
+}
 
 impl Listeners {
     pub(super) fn new() -> Self {
@@ -42,17 +49,22 @@ impl Listeners {
     pub(super) fn subscribe(&self, listener: Arc<dyn Listener>) -> Subscription {
         let free = self.places().find(|place| !place.taken.swap(true, Acquire));
         let place = free.unwrap_or_else(|| self.add_place());
+        // SAFETY: the subscription keeps the listener until no hook can reach this reference.
         place
             .listener
-            .store(Box::into_raw(Box::new(listener)), Release);
-        Subscription(place)
+            .set(Some(unsafe { &*Arc::as_ptr(&listener) }));
+        place.state.fetch_or(LISTENING, Release);
+        Subscription {
+            place,
+            _listener: listener,
+        }
     }
 
     fn add_place(&self) -> &'static Place {
         let place: &'static Place = Box::leak(Box::new(Place {
             taken: AtomicBool::new(true),
-            listener: AtomicPtr::new(ptr::null_mut()),
-            callers: AtomicUsize::new(0),
+            state: AtomicUsize::new(0),
+            listener: RuledCell::new(None),
             next: AtomicPtr::new(ptr::null_mut()),
         }));
         let _ = self.0.fetch_update(AcqRel, Acquire, |head| {
@@ -63,30 +75,27 @@ impl Listeners {
     }
 
     pub(super) fn notify(&self, region: Region, change: Change) {
-        // Skipping an empty place lets its count drain, however many hooks run.
+        // Skipping a place that is closing lets its count drain, however many hooks run.
         for place in self
             .places()
-            .filter(|place| !place.listener.load(Relaxed).is_null())
+            .filter(|place| place.state.load(Relaxed) & LISTENING != 0)
         {
-            // Pairs with the subscription's drop: it sees this caller, or this caller sees null.
-            place.callers.fetch_add(1, AcqRel);
-            // SAFETY: the box is freed only after the count has been seen at zero.
-            if let Some(listener) = unsafe { place.listener.load(Acquire).as_ref() } {
+            // Acquire pairs with `subscribe`, and the release below with the subscription's drop.
+            if place.state.fetch_add(ONE_CALLER, Acquire) & LISTENING != 0
+                && let Some(listener) = place.listener.get()
+            {
                 listener.pages_replaced(region, change);
             }
-            place.callers.fetch_sub(1, Release);
+            place.state.fetch_sub(ONE_CALLER, Release);
         }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let listener = self.0.listener.swap(ptr::null_mut(), AcqRel);
-        if self.0.callers.fetch_add(0, AcqRel) != 0 {
-            wait_until(|| self.0.callers.load(Acquire) == 0);
-        }
-        self.0.taken.store(false, Release);
-        // SAFETY: `subscribe` made it from a box, and no hook can reach it any more.
-        drop(unsafe { Box::from_raw(listener) });
+        self.place.state.fetch_and(!LISTENING, Relaxed);
+        wait_until(|| self.place.state.load(Acquire) == 0);
+        self.place.listener.set(None);
+        self.place.taken.store(false, Release);
     }
 }

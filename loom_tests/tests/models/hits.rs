@@ -1,0 +1,110 @@
+//! A hit against whatever takes its entry away.
+
+use pincache_loom_tests::{World, check, check_large, region};
+
+/// Races a hit on page 0 with `rival`, once for each way in which a hit takes its hold.
+fn race_each_kind_of_hit(world: fn() -> World, rival: fn(&World)) {
+    // In a slot, on the fast path.
+    check(move || {
+        let world = world();
+        world.warm(0..1);
+        world.race(|world| world.touch(0..1), rival);
+        world.finish(0..1);
+    });
+    // In a slot, by a thread that the entry has yet to hear of.
+    check(move || {
+        let world = world();
+        world.touch(0..1);
+        world.race(rival, |world| world.touch(0..1));
+        world.finish(0..1);
+    });
+    // In the shared count, because the thread's slot is taken.
+    check(move || {
+        let world = world();
+        world.warm(0..1);
+        world.warm(2..3);
+        let occupant = world.hold(2..3);
+        world.race(|world| world.touch(0..1), rival);
+        drop(occupant);
+        world.finish(0..1);
+    });
+}
+
+#[test]
+fn a_hit_neither_waits_for_an_evictor_nor_loses_its_entry_to_it() {
+    race_each_kind_of_hit(World::plain, |world| _ = world.cache.evict_one());
+}
+
+#[test]
+fn a_miss_that_needs_room_never_deregisters_what_a_hit_has_just_taken() {
+    race_each_kind_of_hit(
+        || World::with(|cache| cache.max_regions(2)),
+        |world| {
+            let _first = world.hold(4..5);
+            world.touch(6..7);
+        },
+    );
+}
+
+#[test]
+fn an_entry_that_a_hit_has_just_taken_is_not_collected() {
+    race_each_kind_of_hit(World::plain, |world| {
+        world.replace(0..1);
+        world.cache.collect();
+    });
+}
+
+#[test]
+fn a_hit_never_erases_an_invalidation() {
+    race_each_kind_of_hit(World::plain, |world| world.replace(0..1));
+}
+
+#[test]
+fn a_hit_notices_that_its_entry_was_recycled_for_another_range() {
+    race_each_kind_of_hit(World::plain, |world| {
+        world.cache.evict_one();
+        world.touch(4..5);
+    });
+}
+
+#[test]
+fn an_evictor_that_finds_its_victim_held_leaves_it_cached() {
+    check(|| {
+        let world = World::plain();
+        world.warm(0..1);
+        let (held, evictor) = (
+            world.spawn(|world| world.hold(0..1)),
+            world.cache.evict_one(),
+        );
+        let held = held.join().unwrap();
+        assert_eq!(
+            held.key() != 0,
+            evictor,
+            "it was evicted, or else it was hit"
+        );
+        assert_eq!(
+            world.hold(0..1).key(),
+            held.key(),
+            "a held entry is still found"
+        );
+        drop(held);
+        assert!(world.cache.evict_one(), "its release made it idle again");
+        world.finish(0..1);
+    });
+}
+
+/// In the models every second thread is in the same group.
+#[test]
+fn a_hit_that_relies_on_the_bit_of_another_thread_in_its_group_is_seen() {
+    check_large(|| {
+        let world = World::plain();
+        world.warm(0..1);
+        world.spawn(|world| world.warm(2..3)).join().unwrap();
+        let retire = |world: &World| {
+            world.cache.invalidate(region(0..1));
+            world.cache.collect();
+        };
+        world.race(retire, |world| world.touch(0..1));
+        world.finish(0..1);
+    });
+}

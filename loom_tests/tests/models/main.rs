@@ -1,0 +1,10 @@
+//! The models. Each use of the cache in them checks that its key is fresh and stays registered, and
+//! each ends by checking that every key was deregistered once. Loom itself reports a hang.
+#![cfg(pincache_loom)]
+
+mod closing;
+mod hits;
+mod misses;
+mod monitors;
+mod releases;
+mod tree;

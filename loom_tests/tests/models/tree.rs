@@ -1,0 +1,53 @@
+//! Readers of the VMA tree against its writer. In the models' tree, pages 0 and 4 share a chain,
+//! pages 0 and 1 share a leaf, and whatever is unlinked is recycled at the first chance.
+
+use pincache::Access;
+use pincache_loom_tests::{Pages, World, check, region};
+
+/// Caches `neighbour` so that it comes before page 0, then has it evicted and its memory reused.
+fn race_with_restructuring(neighbour: Pages, reader: fn(&World)) {
+    check(move || {
+        let world = World::plain();
+        let target = world.hold(0..1);
+        world.touch(neighbour.clone());
+        let restructure = |world: &World| {
+            assert!(world.cache.evict_one());
+            world.touch(3..4);
+        };
+        world.race(restructure, reader);
+        drop(target);
+        world.finish(0..1);
+    });
+}
+
+#[test]
+fn restructuring_hides_no_entry_from_an_invalidation() {
+    for neighbour in [4..5, 1..2, 2..3] {
+        race_with_restructuring(neighbour, |world| world.replace(0..1));
+    }
+}
+
+#[test]
+fn restructuring_hides_no_entry_from_find() {
+    race_with_restructuring(4..5, |world| {
+        assert!(world.cache.find(region(0..1), Access::LOCAL_READ).is_some());
+    });
+}
+
+#[test]
+fn two_hooks_push_at_once_and_each_entry_is_collected_once() {
+    check(|| {
+        let world = World::plain();
+        world.touch(0..1);
+        world.touch(1..2);
+        world.race(
+            |world| world.replace(0..2),
+            |world| world.cache.invalidate(region(0..2)),
+        );
+        assert_eq!(
+            (world.cache.collect(), world.cache.stats().invalidations),
+            (2, 2)
+        );
+        world.finish(0..2);
+    });
+}
