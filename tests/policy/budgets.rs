@@ -1,0 +1,121 @@
+//! Several caches under one set of limits.
+
+use std::time::Duration;
+
+use pincache::{Access, Builder, ErrorKind};
+
+use crate::support::*;
+use crate::{counting, expect_error, quiet, unlimited};
+
+fn pair(first: Builder) -> (TestCache, TestCache) {
+    let first = counting(first);
+    let second = counting(quiet().budget(&first.budget()));
+    (first, second)
+}
+
+#[test]
+fn a_shared_limit_evicts_the_oldest_entry_of_any_cache() {
+    let ((first, second), memory) = (pair(unlimited().max_regions(3)), Mapping::for_buffers(4));
+    first.use_once(memory.buffer(0));
+    second.use_once(memory.buffer(1));
+    first.use_once(memory.buffer(2));
+    second.use_once(memory.buffer(3));
+    assert_eq!(
+        [1, 2].map(|serial| first.ledger().is_live(serial)),
+        [false, true]
+    );
+    first.use_once(memory.buffer(0));
+    assert_eq!(
+        [1, 2].map(|serial| second.ledger().is_live(serial)),
+        [false, true]
+    );
+    first.finish();
+    second.finish();
+}
+
+#[test]
+fn exhaustion_in_one_cache_takes_idle_and_dead_entries_from_the_other() {
+    for dead in [false, true] {
+        let first = unlimited().build(Backend::counting().with_keys(1)).unwrap();
+        let same_pool = Backend::counting()
+            .with_keys(1)
+            .with_ledger(&first.ledger());
+        let second = quiet().budget(&first.budget()).build(same_pool).unwrap();
+        let memory = Mapping::new(1);
+        first.use_once(memory.all());
+        if dead {
+            first.invalidate(memory.all());
+        }
+        assert_eq!(second.warm(memory.all()), 2);
+    }
+}
+
+#[test]
+fn a_hard_limit_counts_what_every_cache_holds() {
+    let ((first, second), memory) = (pair(quiet().hard_max_regions(1)), Mapping::new(1));
+    let held = first.hold(memory.all());
+    expect_error(second.try_hold(memory.all()), ErrorKind::Exhausted, &[]);
+    drop(held);
+    second.warm(memory.all());
+}
+
+#[test]
+fn caches_share_no_keys_and_flush_and_close_only_their_own() {
+    let ((first, second), memory) = (pair(unlimited().max_regions(2)), Mapping::for_buffers(3));
+    first.use_once(memory.buffer(0));
+    assert!(second.find(memory.buffer(0), Access::LOCAL_READ).is_none());
+    let held = second.hold(memory.buffer(0));
+    assert_eq!(second.flush(), 0);
+    assert_eq!(first.use_once(memory.buffer(0)), 1);
+    first.finish();
+
+    // The budget outlives the cache that made it, and has that cache's room back.
+    drop(held);
+    second.warm(memory.buffer(1));
+    assert!(second.ledger().is_live(1));
+    second.warm(memory.buffer(2));
+    assert!(!second.ledger().is_live(1));
+    second.finish();
+}
+
+#[test]
+fn separate_budgets_do_not_interfere() {
+    let caches = [(); 2].map(|()| counting(unlimited().max_regions(1)));
+    let memory = Mapping::new(1);
+    for cache in caches.iter().chain(&caches) {
+        assert_eq!(cache.use_once(memory.all()), 1);
+    }
+}
+
+#[test]
+fn a_cache_that_joins_a_budget_cannot_set_limits() {
+    let budget = counting(unlimited()).budget();
+    for builder in [
+        quiet().max_bytes(1 << 20),
+        quiet().hard_max_regions(5),
+        quiet()
+            .reaper(true)
+            .idle_timeout(Some(Duration::from_secs(1))),
+    ] {
+        expect_error(
+            builder.budget(&budget).build(Backend::counting()),
+            ErrorKind::InvalidSetting,
+            &["budget"],
+        );
+    }
+}
+
+#[test]
+fn caches_come_and_go_while_others_evict_from_them() {
+    isolated(|| {
+        let budget = counting(quiet().hard_max_regions(8)).budget();
+        let memory = Mapping::for_buffers(16);
+        in_parallel(4, |_| {
+            for _ in 0..scaled(300) {
+                let cache = counting(quiet().budget(&budget));
+                (0..16).for_each(|index| drop(cache.hold(memory.buffer(index))));
+                cache.finish();
+            }
+        });
+    });
+}

@@ -1,0 +1,385 @@
+//! Random programs against a naive model that keeps a few facts for each page.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use pincache::{Access, Builder, ErrorKind, Mode, Region};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::support::rungs::{Stage, WATCHING, on_rungs};
+use crate::support::*;
+use crate::{covers, quiet};
+
+const PAGES: usize = 48;
+const REMOTE_RIGHTS: [Access; 2] = [Access::REMOTE_READ, Access::REMOTE_WRITE];
+
+#[derive(Clone, Debug)]
+enum Step {
+    Request {
+        pages: Range<usize>,
+        access: Access,
+        mode: Mode,
+        keep: bool,
+    },
+    Find(Range<usize>, Access),
+    Release(prop::sample::Index),
+    Revoke(prop::sample::Index),
+    Replace(Range<usize>),
+    EvictOne,
+    Flush,
+    Collect,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Settings {
+    merge: bool,
+    leave_pinned: bool,
+    limit: Limit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Limit {
+    None,
+    Regions(usize),
+    Pages(usize),
+    IdleRegions(usize),
+    HardRegions(usize),
+    HardPages(usize),
+    BackendKeys(usize),
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let span = || {
+        (0..PAGES, prop_oneof![3 => 1..4_usize, 1 => 1..24_usize])
+            .prop_map(|(first, len)| first..PAGES.min(first + len))
+    };
+    let access = || {
+        prop_oneof![
+            4 => Just(Access::LOCAL_READ),
+            2 => Just(Access::LOCAL_WRITE),
+            1 => Just(Access::REMOTE_READ),
+            1 => Just(Access::LOCAL_WRITE | Access::REMOTE_WRITE),
+            1 => Just(Access::RELAXED_ORDERING),
+        ]
+    };
+    let mode =
+        prop_oneof![10 => Just(Mode::Cached), 1 => Just(Mode::Bypass), 1 => Just(Mode::Persistent)];
+    let request = (span(), access(), mode, prop::bool::weighted(0.25));
+    let step = prop_oneof![
+        24 => request.prop_map(|(pages, access, mode, keep)| Step::Request { pages, access, mode, keep }),
+        4 => (span(), access()).prop_map(|(pages, access)| Step::Find(pages, access)),
+        6 => any::<prop::sample::Index>().prop_map(Step::Release),
+        1 => any::<prop::sample::Index>().prop_map(Step::Revoke),
+        4 => span().prop_map(Step::Replace),
+        1 => prop_oneof![Just(Step::EvictOne), Just(Step::Flush), Just(Step::Collect)],
+    ];
+    prop::collection::vec(step, 1..150)
+}
+
+fn settings() -> impl Strategy<Value = Settings> {
+    let limit = prop_oneof![
+        4 => Just(Limit::None),
+        1 => (1..8_usize).prop_map(Limit::Regions),
+        1 => (1..40_usize).prop_map(Limit::Pages),
+        1 => (0..4_usize).prop_map(Limit::IdleRegions),
+        1 => (1..8_usize).prop_map(Limit::HardRegions),
+        1 => (1..40_usize).prop_map(Limit::HardPages),
+        1 => (1..8_usize).prop_map(Limit::BackendKeys),
+    ];
+    (prop::bool::weighted(0.8), prop::bool::weighted(0.9), limit).prop_map(
+        |(merge, leave_pinned, limit)| Settings {
+            merge,
+            leave_pinned,
+            limit,
+        },
+    )
+}
+
+impl Settings {
+    fn apply(self, builder: Builder) -> (Builder, Backend) {
+        let builder = builder
+            .reaper(false)
+            .merge(self.merge)
+            .leave_pinned(self.leave_pinned);
+        let backend = Backend::counting();
+        match self.limit {
+            Limit::None => (builder, backend),
+            Limit::Regions(count) => (builder.max_regions(count), backend),
+            Limit::Pages(count) => (builder.max_bytes(pages(count)), backend),
+            Limit::IdleRegions(count) => (builder.max_idle_regions(count), backend),
+            Limit::HardRegions(count) => (builder.hard_max_regions(count), backend),
+            Limit::HardPages(count) => (builder.hard_max_bytes(pages(count)), backend),
+            Limit::BackendKeys(count) => (builder, backend.with_keys(count)),
+        }
+    }
+}
+
+struct Model {
+    cache: TestCache,
+    ledger: Ledger,
+    settings: Settings,
+    memory: Mapping,
+    held: Vec<Held>,
+    /// Keys that no request may get any more: stale, revoked or made for a bypass.
+    forbidden: HashSet<u64>,
+    /// All the rights that were ever requested for each page.
+    requested: [Access; PAGES],
+    /// Requests that must be hits, because nothing since could have cost them their entry.
+    promised: Vec<(Region, Access)>,
+}
+
+fn overlap(a: Region, b: Region) -> bool {
+    a.addr() < b.end() && b.addr() < a.end()
+}
+
+fn serves(granted: Access, wanted: Access) -> bool {
+    let relaxed = |access: Access| access.contains(Access::RELAXED_ORDERING);
+    granted.contains(wanted) && relaxed(granted) == relaxed(wanted)
+}
+
+impl Model {
+    fn run(cache: TestCache, settings: Settings, steps: Vec<Step>) {
+        let mut model = Self {
+            ledger: cache.ledger(),
+            cache,
+            settings,
+            memory: Mapping::new(PAGES),
+            held: Vec::new(),
+            forbidden: HashSet::new(),
+            requested: [Access::LOCAL_READ; PAGES],
+            promised: Vec::new(),
+        };
+        for step in steps {
+            model.take(step);
+            model.check_books();
+        }
+        model.held.clear();
+        model.cache.finish();
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Request {
+                pages,
+                access,
+                mode,
+                keep,
+            } => {
+                self.requested[pages.clone()]
+                    .iter_mut()
+                    .for_each(|rights| *rights |= access);
+                let held = self.request(self.region(pages), access, mode);
+                self.held.extend(held.filter(|_| keep));
+            }
+            Step::Find(pages, access) => {
+                let (region, calls) = (self.region(pages), self.ledger.calls());
+                match self.cache.find(region, access) {
+                    Some(held) => self.check_answer(&held, region, access),
+                    None => assert!(!self.is_promised(region, access), "not found"),
+                }
+                assert_eq!(self.ledger.calls(), calls);
+            }
+            Step::Release(_) | Step::Revoke(_) if self.held.is_empty() => {}
+            Step::Release(index) => drop(self.held.swap_remove(index.index(self.held.len()))),
+            Step::Revoke(index) => {
+                let held = self.held.swap_remove(index.index(self.held.len()));
+                self.forbid(held.handle().serial, held.region());
+                drop(held.revoke());
+            }
+            Step::Replace(pages) => self.replace(self.region(pages)),
+            Step::EvictOne => {
+                self.promised.clear();
+                self.cache.evict_one();
+            }
+            Step::Flush => {
+                self.promised.clear();
+                self.cache.flush();
+                self.assert_only_held_keys_remain();
+            }
+            Step::Collect => drop(self.cache.collect()),
+        }
+    }
+
+    fn request(&mut self, region: Region, access: Access, mode: Mode) -> Option<Held> {
+        let newest = self.ledger.books().registrations;
+        let held = match self.cache.request(region, access, mode) {
+            Ok(held) => held,
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::Exhausted, "{error}");
+                self.check_refusal(region);
+                return None;
+            }
+        };
+        self.check_answer(&held, region, access);
+        let is_new = held.handle().serial > newest;
+        assert!(!is_new || held.region().len() <= 4 * region.len());
+        assert!(!is_new || self.settings.merge || held.region() == region);
+        match mode {
+            Mode::Cached => {
+                assert!(
+                    !is_new || !self.is_promised(region, access),
+                    "a needless miss"
+                );
+                if is_new && self.settings.leave_pinned && self.settings.limit == Limit::None {
+                    self.promised.push((region, access));
+                }
+            }
+            Mode::Bypass => {
+                assert!(is_new && held.region() == region && held.access() == access);
+                self.forbidden.insert(held.handle().serial);
+            }
+            _ => assert!(is_new),
+        }
+        Some(held)
+    }
+
+    fn replace(&mut self, region: Region) {
+        for record in self
+            .ledger
+            .live()
+            .into_iter()
+            .filter(|record| overlap(record.region, region))
+        {
+            self.forbid(record.serial, record.region);
+        }
+        match self.cache.rung() {
+            pincache::Rung::External => self.cache.invalidate(region),
+            _ => self.memory.discard(region),
+        }
+    }
+
+    fn forbid(&mut self, serial: u64, region: Region) {
+        self.forbidden.insert(serial);
+        self.promised
+            .retain(|&(promised, _)| !covers(region, promised));
+    }
+
+    fn region(&self, pages: Range<usize>) -> Region {
+        self.memory.span(pages.start, pages.len())
+    }
+
+    fn is_promised(&self, region: Region, access: Access) -> bool {
+        self.promised
+            .iter()
+            .any(|&(outer, granted)| covers(outer, region) && serves(granted, access))
+    }
+
+    fn check_answer(&self, held: &Held, region: Region, access: Access) {
+        let serial = held.handle().serial;
+        assert!(
+            !self.forbidden.contains(&serial),
+            "key {serial} is stale, revoked or private"
+        );
+        let record = self
+            .ledger
+            .live()
+            .into_iter()
+            .find(|record| record.serial == serial)
+            .expect("a live key");
+        assert_eq!(
+            (record.region, record.access),
+            (held.region(), held.access())
+        );
+        assert!(covers(record.region, region) && serves(record.access, access));
+    }
+
+    /// A refusal is right only if the held keys alone leave no room.
+    fn check_refusal(&self, region: Region) {
+        let live = self.ledger.live().into_iter();
+        let held: Vec<_> = live.filter(|record| self.is_held(record.serial)).collect();
+        let held_bytes: usize = held.iter().map(|record| record.region.len()).sum();
+        match self.settings.limit {
+            Limit::HardRegions(count) | Limit::BackendKeys(count) => assert_eq!(held.len(), count),
+            Limit::HardPages(count) => assert!(held_bytes + region.len() > pages(count)),
+            limit => panic!("refused under {limit:?}"),
+        }
+    }
+
+    fn is_held(&self, serial: u64) -> bool {
+        self.held.iter().any(|held| held.handle().serial == serial)
+    }
+
+    fn assert_only_held_keys_remain(&self) {
+        assert!(
+            self.ledger
+                .live()
+                .iter()
+                .all(|record| self.is_held(record.serial))
+        );
+    }
+
+    fn check_books(&self) {
+        assert!(
+            self.held
+                .iter()
+                .all(|held| self.ledger.is_live(held.handle().serial))
+        );
+        let live = self.ledger.live();
+        for record in &live {
+            let first = (record.region.addr() - self.memory.all().addr()) / page_size();
+            let requested = &self.requested[first..][..record.region.len() / page_size()];
+            for right in REMOTE_RIGHTS
+                .into_iter()
+                .filter(|&right| record.access.contains(right))
+            {
+                assert!(
+                    requested.iter().all(|rights| rights.contains(right)),
+                    "{record:?} exposes too much"
+                );
+            }
+        }
+
+        let stats = self.cache.stats();
+        let classes = [stats.held, stats.idle, stats.dead, stats.uncached];
+        assert_eq!(
+            classes.iter().map(|usage| usage.entries).sum::<u64>(),
+            live.len() as u64
+        );
+        assert_eq!(
+            classes.iter().map(|usage| usage.bytes).sum::<u64>(),
+            self.ledger.books().live_bytes as u64
+        );
+        match self.settings.limit {
+            Limit::Regions(count) => assert!(stats.idle.entries <= count as u64),
+            Limit::Pages(count) => assert!(stats.idle.bytes <= pages(count) as u64),
+            Limit::IdleRegions(count) => assert!(stats.idle.entries <= count as u64),
+            Limit::HardRegions(count) => assert!(self.ledger.books().peak_keys <= count),
+            Limit::HardPages(count) => assert!(self.ledger.books().peak_bytes <= pages(count)),
+            Limit::None | Limit::BackendKeys(_) => {}
+        }
+        assert!(self.settings.leave_pinned || stats.idle.entries == 0);
+    }
+}
+
+fn explore(cases: usize, build: impl Fn(Settings) -> TestCache) {
+    let mut runner = TestRunner::new(Config {
+        cases: scaled(cases) as u32,
+        rng_seed: RngSeed::Fixed(seed()),
+        failure_persistence: None,
+        ..Config::default()
+    });
+    let outcome = runner.run(&(settings(), steps()), |(settings, steps)| {
+        Model::run(build(settings), settings, steps);
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
+fn random_programs_agree_with_the_model() {
+    explore(2000, |settings| {
+        let (builder, backend) = settings.apply(quiet());
+        builder.build(backend).unwrap()
+    });
+}
+
+#[test]
+fn random_programs_agree_with_the_model_when_pages_are_really_replaced() {
+    on_rungs(&WATCHING, |stage: Stage| {
+        explore(200, |settings| {
+            let (builder, backend) = settings.apply(Builder::default());
+            stage.build(builder, backend)
+        });
+    });
+}

@@ -1,0 +1,117 @@
+//! The counters, the listing of entries, and the line printed at close.
+
+use pincache::{Access, EntryStatus, Memory, Mode, Usage};
+
+use crate::support::*;
+use crate::{counting, unlimited};
+
+#[test]
+fn each_event_moves_its_own_counter() {
+    let cache = unlimited().build(Backend::counting().with_keys(2)).unwrap();
+    let memory = Mapping::for_buffers(3);
+    let [a, b, c] = [0, 1, 2].map(|index| memory.buffer(index));
+    (0..5).for_each(|_| drop(cache.hold(a)));
+    for region in [a, a, b, c, c] {
+        cache.find(region, Access::LOCAL_READ);
+    }
+    let stats = cache.stats();
+    assert_eq!(
+        [stats.hits, stats.misses, stats.found, stats.not_found],
+        [4, 1, 2, 3]
+    );
+
+    let held = [cache.hold(b), cache.hold(c)];
+    let stats = cache.stats();
+    assert_eq!(
+        [stats.misses, stats.evictions, stats.retries, stats.failures],
+        [3, 1, 1, 0]
+    );
+    assert!(cache.try_hold(a).is_err());
+    assert_eq!(cache.stats().failures, 1);
+
+    cache.invalidate(b);
+    drop(held);
+    cache.invalidate(c);
+    cache.invalidate(memory.all());
+    cache.collect();
+    let stats = cache.stats();
+    assert_eq!(
+        [stats.invalidations, stats.held_unmaps, stats.evictions],
+        [2, 1, 1]
+    );
+    assert_eq!([stats.merges, stats.failed_deregistrations], [0, 0]);
+}
+
+#[test]
+fn usage_and_the_listing_sort_entries_into_four_classes() {
+    let cache = counting(unlimited());
+    let [held, idle, dead, uncached] = [1, 2, 3, 4].map(Mapping::new);
+    let guards = [
+        cache.hold(held.all()),
+        cache.hold_as(uncached.all(), Mode::Bypass),
+    ];
+    drop(cache.hold_with(idle.all(), Access::LOCAL_WRITE));
+    cache.use_once(dead.all());
+    cache.invalidate(dead.all());
+
+    let stats = cache.stats();
+    let in_pages = |usage: Usage| (usage.entries, usage.bytes as usize / page_size());
+    let classes = [stats.held, stats.idle, stats.dead, stats.uncached];
+    assert_eq!(classes.map(in_pages), [(1, 1), (1, 2), (1, 3), (1, 4)]);
+
+    let mut entries = cache.entries();
+    entries.sort_by_key(|entry| entry.region.len());
+    let listed: Vec<_> = entries
+        .iter()
+        .map(|entry| (entry.region, entry.access, entry.status))
+        .collect();
+    let expected = [
+        (held.all(), Access::LOCAL_READ, EntryStatus::Held),
+        (idle.all(), Access::LOCAL_WRITE, EntryStatus::Idle),
+        (dead.all(), Access::LOCAL_READ, EntryStatus::Dead),
+        (uncached.all(), Access::LOCAL_READ, EntryStatus::Uncached),
+    ];
+    assert_eq!(listed, expected);
+    assert!(entries.iter().all(|entry| entry.memory == Memory::Host));
+
+    drop(guards);
+    cache.flush();
+    assert!(cache.entries().is_empty());
+    assert_eq!(cache.stats().peak_bytes, pages(10) as u64);
+}
+
+#[test]
+fn hits_are_counted_exactly_across_threads_and_caches() {
+    let (caches, memory) = ([(); 3].map(|()| counting(unlimited())), Mapping::new(1));
+    for _ in 0..5 {
+        in_parallel(8, |_| {
+            (0..3000).for_each(|round| drop(caches[round % 3].hold(memory.all())))
+        });
+    }
+    for stats in caches.map(|cache| cache.stats()) {
+        assert_eq!(stats.hits + stats.misses, 40_000);
+        assert!((1..=8).contains(&stats.misses), "{stats}");
+    }
+}
+
+#[test]
+fn one_line_is_printed_at_close_and_only_when_asked() {
+    for (setting, lines) in [("off", 0), ("on", 1)] {
+        let stderr = Child::new(setting)
+            .env("PINCACHE_PRINT_STATS", setting)
+            .run(|| {
+                let (cache, memory) = (counting(unlimited()), Mapping::new(1));
+                (0..3).for_each(|_| drop(cache.hold(memory.all())));
+                cache.finish();
+            });
+        if let Some(stderr) = stderr {
+            assert_eq!(stderr.lines().count(), lines, "{stderr}");
+            assert!(
+                stderr
+                    .lines()
+                    .all(|line| line.starts_with("pincache: hits=2 misses=1 ")),
+                "{stderr}"
+            );
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The registrar of the tests: it keeps books, injects faults, and can pin for real.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pincache::backend::io_uring::FixedBuffer;
+use pincache::{Access, Memory, Region, RegisterError, Registrar, Request};
+
+use super::knobs::required;
+use super::ring::Ring;
+
+type BeforeRegister = Box<dyn Fn(&Request<'_>) -> io::Result<()> + Send + Sync>;
+type BeforeDeregister = Box<dyn Fn() -> io::Result<()> + Send + Sync>;
+
+pub struct Backend {
+    ledger: Ledger,
+    ring: Option<Ring>,
+    keys: usize,
+    before_register: BeforeRegister,
+    before_deregister: BeforeDeregister,
+}
+
+#[derive(Debug)]
+pub struct Key {
+    /// Counts successful registrations from 1. Two requests with one serial share a registration.
+    pub serial: u64,
+    pin: Option<FixedBuffer>,
+}
+
+impl Backend {
+    /// Pins nothing.
+    pub fn counting() -> Self {
+        Self {
+            ledger: Ledger::default(),
+            ring: None,
+            keys: usize::MAX,
+            before_register: Box::new(|_| Ok(())),
+            before_deregister: Box::new(|| Ok(())),
+        }
+    }
+
+    /// Pins with io_uring. `None` means that the test is skipped.
+    pub fn pinning() -> Option<Self> {
+        let ring = required("io_uring", Ring::new(1024))?;
+        Some(Self {
+            ring: Some(ring),
+            ..Self::counting()
+        })
+    }
+
+    /// For tests that still mean something when only the registrations are counted.
+    pub fn pinning_if_possible() -> Self {
+        Self::pinning().unwrap_or_else(Self::counting)
+    }
+
+    pub fn pins(&self) -> bool {
+        self.ring.is_some()
+    }
+
+    /// Reports exhaustion while this many registrations are live.
+    pub fn with_keys(self, keys: usize) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// Keeps the books together with another backend, as two devices do that draw on one pool.
+    pub fn with_ledger(self, ledger: &Ledger) -> Self {
+        Self {
+            ledger: ledger.clone(),
+            ..self
+        }
+    }
+
+    /// Runs `hook` first in each `register`, which fails if the hook does.
+    pub fn on_register(
+        self,
+        hook: impl Fn(&Request<'_>) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            before_register: Box::new(hook),
+            ..self
+        }
+    }
+
+    /// Runs `hook` first in each `deregister`. The key is given back even if the hook fails.
+    pub fn on_deregister(self, hook: impl Fn() -> io::Result<()> + Send + Sync + 'static) -> Self {
+        Self {
+            before_deregister: Box::new(hook),
+            ..self
+        }
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        self.ledger.clone()
+    }
+
+    /// Whether a transfer of `region` with this key moves `stamp` in every word.
+    pub fn sends(&self, key: &Key, region: Region, stamp: u64) -> bool {
+        let ring = self.ring.as_ref().expect("a backend that pins");
+        ring.sends(key.pin.as_ref().unwrap(), region, stamp)
+    }
+
+    fn unpin(&self, pin: Option<FixedBuffer>) {
+        if let Some((ring, pin)) = self.ring.as_ref().zip(pin) {
+            let result = ring.buffers.deregister(pin);
+            self.ledger
+                .books()
+                .faults
+                .extend(result.err().map(|error| error.to_string()));
+        }
+    }
+}
+
+impl Registrar for Backend {
+    type Handle = Key;
+
+    fn register(&self, request: &Request<'_>) -> Result<Key, RegisterError> {
+        self.ledger.books().calls += 1;
+        (self.before_register)(request)?;
+        let pin = self
+            .ring
+            .as_ref()
+            .map(|ring| ring.buffers.register(request))
+            .transpose()?;
+        match self.ledger.enter(request, self.keys) {
+            Some(serial) => Ok(Key { serial, pin }),
+            None => {
+                self.unpin(pin);
+                Err(io::Error::from_raw_os_error(libc::ENOMEM).into())
+            }
+        }
+    }
+
+    fn deregister(&self, key: Key) -> io::Result<()> {
+        let outcome =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(&self.before_deregister));
+        self.unpin(key.pin);
+        self.ledger.strike(key.serial);
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+/// A registration as the backend saw it.
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    pub serial: u64,
+    pub region: Region,
+    pub access: Access,
+    pub memory: Memory,
+}
+
+/// A backend's books. They outlive it.
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Mutex<Books>>);
+
+#[derive(Default)]
+pub struct Books {
+    /// Calls of `register`, failed ones included.
+    pub calls: u64,
+    pub registrations: u64,
+    pub registered_bytes: usize,
+    pub live_bytes: usize,
+    pub peak_bytes: usize,
+    pub peak_keys: usize,
+    live: BTreeMap<u64, Record>,
+    /// Kept for later, because the cache would catch a panic.
+    faults: Vec<String>,
+}
+
+impl Ledger {
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap()
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.books().calls
+    }
+
+    pub fn is_live(&self, serial: u64) -> bool {
+        self.books().live.contains_key(&serial)
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.books().live.len()
+    }
+
+    /// Oldest first.
+    pub fn live(&self) -> Vec<Record> {
+        self.books().live.values().copied().collect()
+    }
+
+    /// Every registration was deregistered exactly once.
+    #[track_caller]
+    pub fn assert_balanced(&self) {
+        let (live, faults) = (self.live(), self.books().faults.clone());
+        assert!(faults.is_empty(), "{faults:?}");
+        assert!(live.is_empty(), "still registered: {live:?}");
+    }
+
+    fn enter(&self, request: &Request<'_>, keys: usize) -> Option<u64> {
+        let mut books = self.books();
+        if books.live.len() >= keys {
+            return None;
+        }
+        let (serial, region) = (books.registrations + 1, request.region());
+        let (access, memory) = (request.access(), request.memory());
+        books.live.insert(
+            serial,
+            Record {
+                serial,
+                region,
+                access,
+                memory,
+            },
+        );
+        books.registrations = serial;
+        books.registered_bytes += region.len();
+        books.live_bytes += region.len();
+        books.peak_bytes = books.peak_bytes.max(books.live_bytes);
+        books.peak_keys = books.peak_keys.max(books.live.len());
+        Some(serial)
+    }
+
+    fn strike(&self, serial: u64) {
+        let mut books = self.books();
+        match books.live.remove(&serial) {
+            Some(record) => books.live_bytes -= record.region.len(),
+            None => books
+                .faults
+                .push(format!("key {serial} was deregistered twice")),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What this process uses, according to `/proc`, and a `fork` for tests.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub fn mapping_count() -> usize {
+    fs::read_to_string("/proc/self/maps")
+        .unwrap()
+        .lines()
+        .count()
+}
+
+pub fn descriptor_count() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Without the workers that io_uring starts and ends as it likes.
+pub fn thread_ids() -> BTreeSet<String> {
+    fs::read_dir("/proc/self/task")
+        .unwrap()
+        .map(|task| task.unwrap().file_name().into_string().unwrap())
+        .filter(|id| {
+            fs::read_to_string(format!("/proc/self/task/{id}/comm"))
+                .is_ok_and(|name| !name.starts_with("iou-"))
+        })
+        .collect()
+}
+
+pub fn resident_kib() -> u64 {
+    status_field("self", "RssAnon:").parse().unwrap()
+}
+
+/// How often a thread has gone to sleep.
+pub fn sleep_count(thread_id: &str) -> u64 {
+    status_field(thread_id, "voluntary_ctxt_switches:")
+        .parse()
+        .unwrap()
+}
+
+pub fn blocks_signal(thread_id: &str, signal: i32) -> bool {
+    u64::from_str_radix(&status_field(thread_id, "SigBlk:"), 16).unwrap() >> (signal - 1) & 1 == 1
+}
+
+fn status_field(task: &str, name: &str) -> String {
+    let status = fs::read_to_string(format!("/proc/{task}/status")).unwrap();
+    let value = status
+        .lines()
+        .find_map(|line| line.strip_prefix(name))
+        .unwrap();
+    value.split_whitespace().next().unwrap().to_owned()
+}
+
+/// Runs `body` in a forked child, and fails if it panics, crashes or hangs.
+#[track_caller]
+pub fn forked(body: impl FnOnce()) {
+    let timeout = super::knob("TIMEOUT", 300) / 2;
+    // SAFETY: glibc keeps malloc usable in the child, which never returns into the harness.
+    let status = unsafe {
+        let child = libc::fork();
+        assert!(child >= 0, "fork: {}", std::io::Error::last_os_error());
+        if child == 0 {
+            libc::alarm(timeout);
+            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+        }
+        let mut status = 0;
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        status
+    };
+    assert_eq!(
+        status, 0,
+        "the forked child ended with wait status {status:#x}"
+    );
+}
