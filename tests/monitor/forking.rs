@@ -1,0 +1,128 @@
+//! A forked child leaves the parent's caches alone, and can have its own.
+
+use pincache::{Access, Cache, ErrorKind, Mode};
+
+use crate::support::rungs::{Stage, WATCHING, on_rungs};
+use crate::support::*;
+
+fn check_a_new_cache(stage: Stage, memory: &Mapping) {
+    let cache = stage.cache();
+    for _ in 0..2 {
+        let old = cache.prime(memory.all());
+        if stage.has_userfaultfd() {
+            memory.unmap_inline(memory.all());
+        } else {
+            memory.unmap(memory.all());
+        }
+        crate::operations::refill(memory.all()).unwrap();
+        assert!(cache.is_fresh(memory.all(), old));
+    }
+    cache.finish();
+}
+
+#[test]
+fn an_inherited_cache_refuses_and_touches_nothing_of_the_parents() {
+    on_rungs(&WATCHING, |stage| {
+        let (cache, memory) = (stage.cache(), Mapping::for_buffers(2));
+        let (ledger, buffers) = (cache.ledger(), [memory.buffer(0), memory.buffer(1)]);
+        let serials = buffers.map(|buffer| cache.prime(buffer));
+        let mut inherited = Some((
+            cache.hold(buffers[0]),
+            cache.hold_as(buffers[0], Mode::Bypass),
+            cache,
+        ));
+
+        process::forked(|| {
+            let (held, bypass, cache) = inherited.take().unwrap();
+            for mode in [Mode::Cached, Mode::Bypass, Mode::Persistent] {
+                let refusal = cache
+                    .request(buffers[1], Access::LOCAL_READ, mode)
+                    .unwrap_err();
+                assert_eq!(refusal.kind(), ErrorKind::Forked);
+            }
+            assert!(cache.find(buffers[1], Access::LOCAL_READ).is_none());
+            cache.invalidate(buffers[1]);
+            memory.unmap(memory.all());
+            assert_eq!(
+                (cache.flush(), cache.collect(), cache.evict_one()),
+                (0, 0, false)
+            );
+            drop(bypass);
+            assert!(held.revoke().wait().is_err());
+            let _ = cache.close();
+            drop(cache);
+            assert_eq!(ledger.live_count(), 3, "the child deregistered");
+        });
+
+        let cache = inherited.map(|(_, _, cache)| cache).unwrap();
+        assert_eq!(buffers.map(|buffer| cache.use_once(buffer)), serials);
+        assert!(
+            !cache.backend().pins() || buffers.iter().all(|&buffer| cache.transfers(buffer, 2))
+        );
+        // The parent's watch is still there.
+        memory.discard(buffers[1]);
+        assert!(cache.is_fresh(buffers[1], serials[1]));
+        cache.finish();
+    });
+}
+
+#[test]
+fn children_and_grandchildren_watch_memory_that_their_parent_watched() {
+    on_rungs(&WATCHING, |stage| {
+        let (cache, memory) = (stage.cache(), Mapping::new(4));
+        let serial = cache.warm(memory.all());
+        process::forked(|| {
+            check_a_new_cache(stage, &memory);
+            process::forked(|| check_a_new_cache(stage, &memory));
+        });
+        assert_eq!(cache.use_once(memory.all()), serial);
+    });
+}
+
+#[test]
+fn a_budget_cannot_be_joined_across_a_fork() {
+    on_rungs(&[pincache::Rung::External], |stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        process::forked(|| {
+            let joined = Cache::builder()
+                .budget(&cache.budget())
+                .build(Backend::counting());
+            assert_eq!(
+                joined.err().map(|error| error.kind()),
+                Some(ErrorKind::Forked)
+            );
+        });
+    });
+}
+
+#[test]
+fn fork_works_while_other_threads_are_inside_the_library() {
+    on_rungs(&WATCHING, |stage| {
+        let cache = stage.build(
+            Cache::builder().max_regions(4),
+            Backend::pinning_if_possible(),
+        );
+        let memory = Mapping::new(4);
+        let load = |thread| {
+            if thread == 0 {
+                return stage.build(Cache::builder(), Backend::counting()).finish();
+            }
+            let memory = Mapping::new(2);
+            let old = cache.use_once(memory.all());
+            memory.discard(memory.all());
+            assert!(cache.is_fresh(memory.all(), old));
+        };
+        under_load(3, load, || {
+            for _ in 0..scaled(60) {
+                process::forked(|| {
+                    assert!(cache.try_hold(memory.all()).is_err());
+                    // Neither may wait for a lock that a thread of the parent held.
+                    cache.stats();
+                    cache.entries();
+                    check_a_new_cache(stage, &memory);
+                });
+            }
+        });
+        cache.finish();
+    });
+}
