@@ -98,7 +98,6 @@ impl<'a> Request<'a> {
     }
 
     #[cfg(feature = "key-table")]
-    #[allow(dead_code)]
     pub(crate) fn liveness(&self) -> crate::engine::Liveness {
         crate::engine::Liveness::new(self.engine, self.entry)
     }

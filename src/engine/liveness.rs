@@ -12,7 +12,6 @@ pub(crate) struct Liveness {
     entry: EntryRef,
 }
 
-#[allow(dead_code)]
 impl Liveness {
     pub(crate) fn new(engine: &Arc<Engine>, entry: EntryRef) -> Self {
         Self {

@@ -1,0 +1,186 @@
+//! Remote keys in software, for transports with no RDMA hardware, such as TCP or shared memory.
+//!
+//! The owner of some memory gets a [`Key`] for it, through a cache or from [`KeyTable::insert`], and
+//! sends the key's value to a peer. When the peer's request arrives, [`KeyTable::grant`] checks it as
+//! a network card would, and returns the local memory.
+//!
+//! ```
+//! use pincache::backend::key_table::{Addressing, KeyTable, Operation, Refusal};
+//! use pincache::{Access, Region};
+//!
+//! let table = KeyTable::new(Addressing::Offset);
+//! let greeting = *b"hello, world";
+//! // SAFETY: `greeting` outlives the key and does not change.
+//! let key = unsafe { table.insert(&[Region::of(&greeting)], Access::REMOTE_READ, None) }?;
+//!
+//! let mut reply = [0; 5];
+//! // SAFETY: as above.
+//! unsafe { table.grant(key.value(), 7, 5, Operation::Read)?.read(&mut reply) }?;
+//! assert_eq!(&reply, b"world");
+//!
+//! let refusal = table.grant(key.value(), 7, u64::MAX, Operation::Read).unwrap_err();
+//! assert_eq!(refusal, Refusal::OutOfBounds);
+//! table.remove(key)?.wait();
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod grant;
+mod key;
+mod layout;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
+use std::{fmt, io};
+
+pub use self::grant::{Grant, Operation, Refusal};
+use self::key::Record;
+pub use self::key::{Key, Removal};
+pub use self::layout::Addressing;
+use self::layout::Layout;
+use crate::engine::Liveness;
+use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
+
+type Records = HashMap<u64, Arc<Record>>;
+
+/// A table of keys. Clones share it, so one can go to a cache and another to a progress thread.
+///
+/// As a [`Registrar`] it issues a random key for each registration. Like a hardware key, that covers
+/// whole pages and stays valid after release. It fails from the moment that the cache knows its
+/// pages to be gone, even if the entry has not been collected yet.
+#[derive(Clone)]
+pub struct KeyTable {
+    addressing: Addressing,
+    records: Arc<RwLock<Records>>,
+}
+
+impl KeyTable {
+    /// An empty table, whose peers name bytes as `addressing` says.
+    pub fn new(addressing: Addressing) -> Self {
+        Self {
+            addressing,
+            records: Arc::default(),
+        }
+    }
+
+    /// Gives one key to exactly the bytes of `buffers`, which peers see joined end to end.
+    ///
+    /// The key's value is `requested`, or random if that is `None`. No cache is involved and nothing
+    /// watches the memory: the key works until it is passed to [`remove`](Self::remove).
+    ///
+    /// # Errors
+    /// [`AlreadyExists`](io::ErrorKind::AlreadyExists) if `requested` is in use, and
+    /// [`InvalidInput`](io::ErrorKind::InvalidInput) if there is no buffer, or one is empty or wraps.
+    ///
+    /// # Safety
+    /// Until the key's [`Removal`] is done, peers may use the buffers at any time as `access` allows.
+    pub unsafe fn insert(
+        &self,
+        buffers: &[Region],
+        access: Access,
+        requested: Option<u64>,
+    ) -> io::Result<Key> {
+        self.add(buffers, access, requested, None)
+    }
+
+    /// Refuses `key` from now on. Accesses that were granted before may still be under way, and the
+    /// result tells when they have ended.
+    ///
+    /// # Errors
+    /// [`NotFound`](io::ErrorKind::NotFound) if the key came from another table.
+    pub fn remove(&self, key: Key) -> io::Result<Removal> {
+        match self.records_mut().entry(key.value()) {
+            Entry::Occupied(entry) if Arc::ptr_eq(entry.get(), &key.0) => {
+                Ok(Removal(entry.remove()))
+            }
+            _ => Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                "the key belongs to another table",
+            )),
+        }
+    }
+
+    /// Checks a peer's request for `operation` on `len` bytes at `address`. Any values are safe to pass.
+    ///
+    /// # Errors
+    /// If the key is unknown or retired, does not allow the operation, or does not cover the range.
+    pub fn grant(
+        &self,
+        key: u64,
+        address: u64,
+        len: u64,
+        operation: Operation,
+    ) -> Result<Grant, Refusal> {
+        // The use starts under the lock, so that a removal either hides the key or sees the use.
+        let records = self.records.read().unwrap_or_else(PoisonError::into_inner);
+        let usage = records
+            .get(&key)
+            .and_then(Record::start_use)
+            .ok_or(Refusal::UnknownKey)?;
+        // Letting go of a cache's entry can deregister it, which takes the lock for writing.
+        drop(records);
+        Grant::check(usage, address, len, operation)
+    }
+
+    fn add(
+        &self,
+        buffers: &[Region],
+        access: Access,
+        requested: Option<u64>,
+        liveness: Option<Liveness>,
+    ) -> io::Result<Key> {
+        let layout = Layout::new(buffers, self.addressing)?;
+        loop {
+            let value = requested.map_or_else(getrandom::u64, Ok)?;
+            if let Entry::Vacant(entry) = self.records_mut().entry(value) {
+                let record = Arc::new(Record::new(value, layout, access, liveness));
+                return Ok(Key(entry.insert(record).clone()));
+            }
+            if requested.is_some() {
+                return Err(io::Error::new(
+                    io::ErrorKind::AlreadyExists,
+                    format!("key {value:#x} is already in use"),
+                ));
+            }
+        }
+    }
+
+    fn records_mut(&self) -> RwLockWriteGuard<'_, Records> {
+        self.records.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Registrar for KeyTable {
+    type Handle = Key;
+
+    fn register(&self, request: &Request<'_>) -> Result<Key, RegisterError> {
+        if request.memory() != Memory::Host {
+            let error = io::Error::new(
+                io::ErrorKind::Unsupported,
+                "a software key cannot reach device memory",
+            );
+            return Err(RegisterError::Failed(error));
+        }
+        self.add(
+            &[request.region()],
+            request.access(),
+            None,
+            Some(request.liveness()),
+        )
+        .map_err(RegisterError::Failed)
+    }
+
+    /// Never waits: a [`Grant`] holds its cache entry, so none is left by the time this is called.
+    fn deregister(&self, key: Key) -> io::Result<()> {
+        self.remove(key).map(drop)
+    }
+}
+
+/// Leaves the keys out, since they are secrets.
+impl fmt::Debug for KeyTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyTable")
+            .field("addressing", &self.addressing)
+            .finish_non_exhaustive()
+    }
+}
