@@ -1,12 +1,12 @@
 //! The file being moved, handed out to the threads piece by piece.
 
 use std::fs::{self, File, Metadata};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 pub struct Source {
@@ -56,7 +56,7 @@ impl Source {
             .with_context(|| format!("cannot read {name}"))?;
         ensure!(
             at_open.len() > 0,
-            "{name} is empty: there is nothing to move"
+            "{name} is empty (its size is 0): there is nothing to move"
         );
         Ok(Self {
             file,
@@ -71,9 +71,16 @@ impl Source {
 
     /// Reads `scratch.len()` bytes at `offset` with no registration involved.
     pub fn chunk<'a>(&'a self, offset: u64, scratch: &'a mut [u8]) -> Result<Chunk<'a>> {
-        self.file
-            .read_exact_at(scratch, offset)
-            .with_context(|| format!("cannot read all {} bytes of {}", self.len(), self.name))?;
+        match self.file.read_exact_at(scratch, offset) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                bail!(
+                    "{} ended before its size of {} bytes",
+                    self.name,
+                    self.len()
+                )
+            }
+            read => read.with_context(|| format!("cannot read {}", self.name))?,
+        }
         Ok(Chunk {
             file: &self.file,
             offset,
