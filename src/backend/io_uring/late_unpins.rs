@@ -73,3 +73,38 @@ impl LateUnpins {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// How often a pin of 800 bytes is tried, when it fails twice with `errno` and then works.
+    fn tries(pending_bytes: usize, due_in: Duration, errno: i32) -> u32 {
+        let late_unpins = LateUnpins {
+            turn: Mutex::new(()),
+            pending: Mutex::new((pending_bytes, Instant::now() + due_in)),
+        };
+        let tries = Cell::new(0);
+        let result = late_unpins.pin_patiently(800, || {
+            tries.set(tries.get() + 1);
+            if tries.get() > 2 {
+                Ok(())
+            } else {
+                Err(io::Error::from_raw_os_error(errno))
+            }
+        });
+        assert_eq!(result.is_ok(), tries.get() == 3);
+        tries.get()
+    }
+
+    #[test]
+    fn waits_only_for_enough_room_that_is_still_on_its_way() {
+        let later = Duration::from_secs(3600);
+        assert_eq!(tries(100, later, libc::ENOMEM), 3);
+        assert_eq!(tries(99, later, libc::ENOMEM), 1);
+        assert_eq!(tries(100, Duration::ZERO, libc::ENOMEM), 1);
+        assert_eq!(tries(100, later, libc::EFAULT), 1);
+    }
+}

@@ -1,0 +1,280 @@
+//! The CUDA code, against a stand-in driver and, where there is one, a real GPU.
+//!
+//! A process loads one driver for good, so each test has a process of its own.
+#![cfg(feature = "cuda")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::ffi::{CString, c_int};
+use std::process::{self, Command};
+use std::{env, fs, io, ptr};
+
+use cudarc::driver::sys;
+use pincache::backend::cuda::Cuda;
+use pincache::{
+    Access, Cache, DeviceMemory, ErrorKind, Memory, Mode, Monitor, Region, RegisterError,
+    Registrar, Request,
+};
+use support::{isolated, skip};
+
+const MIB: usize = 1 << 20;
+
+/// Compiles the stand-in and loads it. Its soname makes it answer every later search for the driver.
+fn load_stand_in(defines: &[&str]) {
+    let library = format!(
+        "{}/libcuda-{}.so",
+        env!("CARGO_TARGET_TMPDIR"),
+        process::id()
+    );
+    let compiler = Command::new(env::var("CC").unwrap_or("cc".into()))
+        .args([
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-Wl,-soname,libcuda.so",
+            "-o",
+            &library,
+        ])
+        .args(defines)
+        .arg(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/cuda/stand_in.c"
+        ))
+        .status();
+    assert!(compiler.expect("a C compiler").success());
+    let path = CString::new(library.as_str()).unwrap();
+    // SAFETY: the library has no initialisers.
+    assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
+    fs::remove_file(library).unwrap();
+}
+
+/// Calls one of the stand-in's own functions, which take a `T` and return nothing.
+fn tell_stand_in<T>(name: &str, argument: T) {
+    // SAFETY: the callers pass the type that the function takes.
+    unsafe {
+        sys::culib()
+            .get::<unsafe extern "C" fn(T)>(name.as_bytes())
+            .unwrap()(argument)
+    };
+}
+
+fn with_stand_in(test: impl FnOnce(Cuda)) {
+    isolated(|| {
+        load_stand_in(&[]);
+        test(Cuda::new().unwrap());
+    });
+}
+
+fn allocate(len: usize) -> Region {
+    let mut address = 0;
+    // SAFETY: the call writes one address.
+    unsafe { sys::cuMemAlloc_v2(&raw mut address, len) }
+        .result()
+        .unwrap();
+    Region::new(address as usize, len)
+}
+
+fn free(buffer: Region) {
+    // SAFETY: the buffer came from `allocate`, and no test touches device memory.
+    unsafe { sys::cuMemFree_v2(buffer.addr() as u64) }
+        .result()
+        .unwrap();
+}
+
+/// Its handle is what it was asked to register.
+struct Echo;
+
+impl Registrar for Echo {
+    type Handle = (Region, Memory);
+
+    fn register(&self, request: &Request<'_>) -> Result<Self::Handle, RegisterError> {
+        Ok((request.region(), request.memory()))
+    }
+
+    fn deregister(&self, _: Self::Handle) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn cache_with(cuda: Cuda) -> Cache<Echo> {
+    Cache::builder()
+        .monitor(Monitor::External)
+        .device_memory(cuda)
+        .build(Echo)
+        .unwrap()
+}
+
+fn registered(cache: &Cache<Echo>, region: Region) -> Result<(Region, Memory), pincache::Error> {
+    // SAFETY: `Echo` gives nobody access to the memory.
+    unsafe { cache.register_raw(region, Access::LOCAL_READ, Mode::Cached) }
+        .map(|registration| *registration.handle())
+}
+
+/// What must hold for any driver. Returns whether the second buffer got the first one's address.
+fn check_a_buffers_life(cuda: Cuda, device: u32) -> bool {
+    let on_the_stack = 0u8;
+    assert!(
+        cuda.allocation_at(ptr::from_ref(&on_the_stack).addr())
+            .unwrap()
+            .is_none()
+    );
+
+    let (cache, buffer) = (cache_with(cuda), allocate(MIB));
+    let [head, tail] = [1, MIB - 10].map(|offset| Region::new(buffer.addr() + offset, 10));
+    assert_eq!(
+        registered(&cache, head).unwrap(),
+        (buffer, Memory::Device(device))
+    );
+    assert_eq!(
+        registered(&cache, tail).unwrap(),
+        (buffer, Memory::Device(device))
+    );
+    assert_eq!((cache.stats().misses, cache.stats().hits), (1, 1));
+
+    free(buffer);
+    let successor = allocate(MIB);
+    assert!(cache.find(head, Access::LOCAL_READ).is_none());
+    assert_eq!(registered(&cache, successor).unwrap().0, successor);
+    assert_eq!((cache.stats().misses, cache.stats().hits), (2, 1));
+    successor == buffer
+}
+
+#[test]
+fn a_new_buffer_at_an_old_address_is_registered_afresh() {
+    with_stand_in(|cuda| {
+        tell_stand_in::<c_int>("stand_in_use_device", 3);
+        assert!(check_a_buffers_life(cuda, 3));
+    });
+}
+
+/// Skipped in CI too, which has no GPU.
+#[test]
+fn a_real_gpu_behaves_like_the_stand_in() {
+    isolated(|| {
+        let cuda = match Cuda::new() {
+            Ok(cuda) => cuda,
+            Err(error) => return skip(format_args!("needs a GPU: {error}")),
+        };
+        let _context = cudarc::driver::CudaContext::new(0).unwrap();
+        check_a_buffers_life(cuda, 0);
+    });
+}
+
+#[test]
+fn a_mapping_within_a_reserved_range_is_an_allocation_of_its_own() {
+    with_stand_in(|cuda| {
+        let [_, buffer] = [allocate(2 * MIB), allocate(2 * MIB)];
+        tell_stand_in("stand_in_reserve_around", buffer.addr() as u64);
+        assert_eq!(
+            cuda.allocation_at(buffer.addr() + 5)
+                .unwrap()
+                .unwrap()
+                .region(),
+            buffer
+        );
+    });
+}
+
+#[test]
+fn page_locked_memory_is_the_hosts_and_managed_memory_is_refused() {
+    with_stand_in(|cuda| {
+        let (mut host, mut managed) = (ptr::null_mut(), 0);
+        // SAFETY: each call writes one address.
+        unsafe {
+            sys::cuMemAllocHost_v2(&raw mut host, MIB).result().unwrap();
+            sys::cuMemAllocManaged(&raw mut managed, MIB, 1)
+                .result()
+                .unwrap();
+        }
+        assert!(cuda.allocation_at(host.addr()).unwrap().is_none());
+        assert!(
+            cuda.allocation_at(managed as usize)
+                .unwrap_err()
+                .to_string()
+                .contains("managed memory")
+        );
+    });
+}
+
+#[test]
+fn a_failed_query_is_an_error_or_a_miss() {
+    with_stand_in(|cuda| {
+        let (cache, buffer) = (cache_with(cuda), allocate(MIB));
+        for (status, name) in [
+            (4, "CUDA_ERROR_DEINITIALIZED"),
+            (12345, "an unknown error (12345)"),
+        ] {
+            tell_stand_in::<c_int>("stand_in_fail_queries", 0);
+            registered(&cache, buffer).unwrap();
+
+            tell_stand_in::<c_int>("stand_in_fail_queries", status);
+            assert!(cache.find(buffer, Access::LOCAL_READ).is_none());
+            let error = registered(&cache, buffer).unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::DeviceQuery && error.to_string().contains(name),
+                "{error}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_driver_that_cannot_be_used_is_an_error() {
+    for (define, cause) in [
+        ("-DINIT_STATUS=100", "CUDA_ERROR_NO_DEVICE"),
+        ("-DDRIVER_VERSION=11040", "CUDA 11.4"),
+        ("-DNO_POINTER_QUERY", "no cuPointerGetAttributes"),
+    ] {
+        support::Child::new(define).run(|| {
+            load_stand_in(&[define]);
+            let error = Cuda::new().unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        });
+    }
+}
+
+#[test]
+fn a_missing_driver_is_an_error() {
+    isolated(|| {
+        // SAFETY: loading the driver runs only its own initialisers.
+        if unsafe { sys::is_culib_present() } {
+            return skip("this machine has a CUDA driver");
+        }
+        assert_eq!(Cuda::new().unwrap_err().kind(), io::ErrorKind::NotFound);
+    });
+}
+
+#[cfg(all(feature = "io-uring", feature = "mlock", feature = "key-table"))]
+#[test]
+fn the_host_backends_refuse_device_memory() {
+    use std::os::fd::AsFd;
+
+    use pincache::backend::io_uring::FixedBuffers;
+    use pincache::backend::key_table::{Addressing, KeyTable};
+    use pincache::backend::mlock::Mlock;
+
+    fn assert_refused(registrar: impl Registrar) {
+        let cache = Cache::builder()
+            .device_memory(Cuda::new().unwrap())
+            .build(registrar)
+            .unwrap();
+        // SAFETY: no remote right is granted, and nothing touches the memory.
+        let error = unsafe { cache.register_raw(allocate(MIB), Access::LOCAL_READ, Mode::Cached) }
+            .unwrap_err();
+        assert_eq!(
+            error.io_error().map(io::Error::kind),
+            Some(io::ErrorKind::Unsupported),
+            "{error}"
+        );
+    }
+    with_stand_in(|_| {
+        assert_refused(Mlock::new());
+        assert_refused(KeyTable::new(Addressing::Offset));
+        if let Some(ring) = support::required("io_uring", io_uring::IoUring::new(1)) {
+            assert_refused(FixedBuffers::new(ring.as_fd(), 1).unwrap());
+        }
+    });
+}
