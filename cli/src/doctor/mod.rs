@@ -16,6 +16,7 @@ use self::report::{BackendCheck, Report};
 use self::witness::Witness;
 use crate::describe;
 use crate::memlock::Memlock;
+use crate::transfer::verbs::{self, RdmaWrites};
 use crate::transfer::{self, FixedReads, LockedReads, Transport};
 
 #[derive(Args)]
@@ -34,7 +35,12 @@ pub fn run(options: &Options) -> Result<Report> {
             .to_string_lossy()
             .into_owned(),
         memlock: Memlock::current()?,
-        backends: vec![check::<FixedReads>(), check::<LockedReads>()],
+        backends: vec![
+            check::<FixedReads>(),
+            check::<LockedReads>(),
+            check::<RdmaWrites>(),
+        ],
+        rdma_ports: verbs::ports(),
         replacements: replacements::try_all(&witness),
         monitor: witness.cache().rung().name(),
         monitor_reason: witness.cache().rung_reason(),

@@ -6,12 +6,14 @@ use serde::Serialize;
 
 use super::witness::Verdict;
 use crate::memlock::Memlock;
+use crate::transfer::verbs::Port;
 
 #[derive(Serialize)]
 pub struct Report {
     pub kernel: String,
     pub memlock: Memlock,
     pub backends: Vec<BackendCheck>,
+    pub rdma_ports: Vec<Port>,
     pub monitor: &'static str,
     pub monitor_reason: String,
     pub replacements: Vec<Replacement>,
@@ -44,6 +46,13 @@ impl fmt::Display for Report {
                 None => writeln!(f, "  {name:10}works")?,
                 Some(error) => writeln!(f, "  {name:10}does not work: {error}")?,
             }
+        }
+
+        if !self.rdma_ports.is_empty() {
+            writeln!(f, "\nRDMA devices")?;
+            self.rdma_ports
+                .iter()
+                .try_for_each(|port| writeln!(f, "  {port}"))?;
         }
 
         writeln!(f, "\nWays of replacing cached pages")?;

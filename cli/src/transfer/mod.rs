@@ -8,6 +8,7 @@ mod report;
 mod run;
 mod source;
 mod transport;
+pub mod verbs;
 
 use anyhow::{Result, ensure};
 use pincache::{Cache, Mode, Monitor, Rung};
@@ -21,6 +22,7 @@ use self::report::{CACHED, Report, UNCACHED};
 use self::run::{Channel, Tally, Workload};
 use self::source::Source;
 pub use self::transport::Transport;
+use self::verbs::{Domain, RdmaWrites};
 use crate::describe;
 use crate::memlock::Memlock;
 use crate::pages::Pages;
@@ -28,6 +30,10 @@ use crate::pages::Pages;
 const GENERATED_BYTES: usize = 16 << 20;
 
 pub fn run(options: &Options) -> Result<Report> {
+    ensure!(
+        options.device.is_none() || matches!(options.backend, Backend::Verbs),
+        "--device needs --backend verbs"
+    );
     let source = match &options.file {
         Some(path) => Source::open(path)?,
         None => Source::generate(GENERATED_BYTES)?,
@@ -44,6 +50,10 @@ pub fn run(options: &Options) -> Result<Report> {
     match options.backend {
         Backend::IoUring => compare::<FixedReads>(&workload, options.monitor),
         Backend::Mlock => compare::<LockedReads>(&workload, options.monitor),
+        Backend::Verbs => {
+            Domain::shared(options.device.as_deref())?;
+            compare::<RdmaWrites>(&workload, options.monitor)
+        }
         Backend::Auto => match probe::<FixedReads>() {
             Ok(()) => compare::<FixedReads>(&workload, options.monitor),
             Err(error) => {

@@ -20,6 +20,9 @@ pub struct Options {
     /// What pins the buffers
     #[arg(short, long, value_enum, ignore_case = true, default_value_t = Backend::Auto)]
     pub backend: Backend,
+    /// The RDMA device for --backend verbs [default: the first with an active port]
+    #[arg(long, value_name = "NAME")]
+    pub device: Option<String>,
     /// auto, hooks, userfaultfd or external; nothing reports frees to external, so it must move wrong bytes
     /// [default: PINCACHE_MONITOR, or auto]
     #[arg(short, long)]
@@ -35,6 +38,8 @@ pub enum Backend {
     IoUring,
     /// mlock, which has no key that could go stale
     Mlock,
+    /// RDMA writes between two queue pairs on one port
+    Verbs,
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
