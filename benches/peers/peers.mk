@@ -7,8 +7,8 @@ PEERS_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))/peers
 
 .PHONY: bench-peers
 bench-peers:
-	$(MAKE) install PREFIX=$(PEERS_DIR)/prefix DESTDIR=
-	cargo build --release --example peers-hot
+	$(MAKE) --no-print-directory install-lib PREFIX=$(PEERS_DIR)/prefix DESTDIR=
+	$(CARGO) build --release --example peers-hot
 	cp $(PEERS_DIR)/../release/examples/peers-hot $(PEERS_DIR)/rust
 	benches/peers/build.sh $(PEERS_DIR) pincache ucx grdma bare
 	@CHART=$(if $(ROWS),,docs/peers.svg) benches/peers/run.sh $(PEERS_DIR) $(ROWS)

@@ -1,0 +1,126 @@
+#!/bin/sh
+# The tests that run inside the guest. run.sh puts this file beside the programs that it runs.
+# Time limits only catch hangs: they are many times what an emulated guest on a busy host needs.
+# shellcheck disable=SC2317 # tests are called through `check`
+set -u
+stage=$(dirname "$0")
+output=/tmp/output
+failures=0
+
+# Runs one test, and shows the output of its last program if it fails.
+check() {
+    title=$1
+    shift
+    started=$(date +%s)
+    if "$@"; then
+        echo "ok      $title ($(($(date +%s) - started)) s)"
+    else
+        echo "FAILED  $title"
+        sed 's/^/    /' "$output"
+        failures=$((failures + 1))
+    fi
+}
+
+exits_with() {
+    expected=$1
+    shift
+    timeout --kill-after 10 400 "$@" >"$output" 2>&1
+    status=$?
+    [ $status = "$expected" ] || ! echo "exit status $status, not $expected" >>"$output"
+}
+
+# The largest value of NAME=N in the output: for the MPI tests, that of the sending rank.
+counter() {
+    grep -o "\b$1=[0-9]*" "$output" | cut -d= -f2 | sort -n | tail -n 1
+}
+
+# Asserts on counters, as in `counters hits -gt 0 failures -eq 0`.
+counters() {
+    while [ $# -gt 0 ]; do
+        test "$(counter "$1")" "$2" "$3" || ! echo "expected $1 $2 $3" >>"$output" || return 1
+        shift 3
+    done
+}
+
+# However slow the guest is, each thread makes enough transfers to free some buffers.
+head -c 1000003 /dev/urandom >/tmp/data
+transfer="$stage/pincache transfer /tmp/data --backend verbs --duration 3"
+
+moves_right_bytes() {
+    # shellcheck disable=SC2086 # a list of words
+    exits_with 0 env PINCACHE_PRINT_STATS=on $transfer --monitor "$1" &&
+        grep -qx "monitor *$2" "$output" &&
+        counters hits -gt 0 invalidations -gt 0
+}
+
+moves_wrong_bytes() {
+    # shellcheck disable=SC2086 # a list of words
+    exits_with 1 $transfer --monitor external && grep -q 'bytes were wrong' "$output"
+}
+
+doctor_lists_the_device() {
+    exits_with 0 "$stage/pincache" doctor &&
+        grep -q 'rxe0 *port 1, Ethernet, active' "$output" &&
+        grep -q 'verbs *works' "$output"
+}
+
+refuses_an_unknown_device() {
+    # shellcheck disable=SC2086 # a list of words
+    exits_with 2 $transfer --device rxe1 && grep -q 'no RDMA device called rxe1' "$output"
+}
+
+suite_transfers() {
+    check "doctor lists the device" doctor_lists_the_device
+    check "an unknown device is refused" refuses_an_unknown_device
+    check "verbs transfers, default monitor" moves_right_bytes auto hooks+userfaultfd
+    check "verbs transfers, userfaultfd alone" moves_right_bytes userfaultfd userfaultfd
+    check "verbs transfers, hooks alone" moves_right_bytes hooks hooks
+    check "control: with no monitor, verbs moves wrong bytes" moves_wrong_bytes
+}
+
+# With the cache's own limit lifted, only the kernel's refusals make it evict. The threads keep
+# 128 buffers between them, and the limit leaves room for about 60 pages.
+under_memlock_limit() {
+    user=$1
+    shift
+    # shellcheck disable=SC2086 # a list of words
+    exits_with 0 prlimit --memlock=$((320 * 1024)) setpriv --reuid "$user" --regid nogroup --clear-groups \
+        env PINCACHE_PRINT_STATS=on PINCACHE_MAX_BYTES=unlimited $transfer --threads 16 &&
+        counters hits -gt 0 failures -eq 0 "$@"
+}
+
+suite_memlock() {
+    check "a user at the memlock limit evicts and retries" under_memlock_limit nobody retries -gt 0 evictions -gt 0
+    check "control: root is not charged, and never retries" under_memlock_limit root retries -eq 0
+}
+
+monitor_tests_pass() {
+    exits_with 0 env CI=true "$stage/monitor-tests" && grep 'test result: ok. [1-9]' "$output"
+}
+
+suite_monitors() {
+    check "the monitor tests on Linux $(uname -r)" monitor_tests_pass
+}
+
+# Two ranks over Soft-RoCE, through the build of the component in $stage/$1.
+put_rounds() {
+    component=$1
+    shift
+    exits_with 0 env PINCACHE_PRINT_STATS=on "$PINCACHE_CONDA_PREFIX/bin/mpirun" \
+        --allow-run-as-root -n 2 --oversubscribe --bind-to none --prtemca prte_if_include dummy0 \
+        --mca mca_base_component_path "$stage/$component/lib/openmpi:$PINCACHE_CONDA_PREFIX/lib/openmpi" \
+        --mca rcache pincache --mca pml ob1 --mca osc rdma --mca accelerator null --mca coll ^ucc \
+        --mca btl self,tcp,uct --mca btl_uct_memory_domains rxe0 --mca btl_uct_transports rc_verbs,ud_verbs \
+        "$stage/put_rounds" &&
+        counters rounds -eq 20 hits -ge 20 "$@"
+}
+
+suite_mpi() {
+    check "MPI_Put from buffers that are unmapped" put_rounds component wrong_rounds -eq 0 invalidations -ge 20
+    check "control: a component that ignores unmaps puts wrong bytes" put_rounds blind wrong_rounds -gt 0
+}
+
+for suite; do
+    "suite_$suite"
+done
+[ $failures = 0 ]
