@@ -306,6 +306,13 @@ int pincache_config_set_device_memory(pincache_config_t *config,
                                       pincache_allocation_fn query,
                                       void *context);
 
+// Like pincache_config_set_device_memory(), with a query that asks the CUDA driver.
+//
+// It loads and initialises the driver now. Gives -ENODEV and changes nothing if there is no driver,
+// one older than CUDA 11.7, or no GPU. Later, a request gives -EIO if the driver fails or the memory
+// is managed, since managed pages migrate.
+int pincache_config_use_cuda(pincache_config_t *config);
+
 // Reads the statistics. It walks every entry, so keep it off fast paths.
 //
 // Pass `sizeof *stats` as `size`. Exactly that much is written, and fields that this library does

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::{io, ptr};
 
+use pincache::backend::cuda::Cuda;
 use pincache::{Allocation, DeviceMemory, Memory};
 
 use crate::boundary::{Failure, Foreign, callback_result, non_null, region, status};
@@ -82,6 +83,22 @@ pub unsafe extern "C" fn pincache_config_set_device_memory(
         let query = query.ok_or_else(|| Failure::null("query"))?;
         let context = Foreign(context);
         config.update(|builder| builder.device_memory(AllocationCallback { query, context }));
+        Ok(())
+    })
+}
+
+/// Like pincache_config_set_device_memory(), with a query that asks the CUDA driver.
+///
+/// It loads and initialises the driver now. Gives -ENODEV and changes nothing if there is no driver,
+/// one older than CUDA 11.7, or no GPU. Later, a request gives -EIO if the driver fails or the memory
+/// is managed, since managed pages migrate.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_config_use_cuda(config: *mut pincache_config_t) -> c_int {
+    status(|| {
+        // SAFETY: the header's rules, and no other thread uses a configuration that is changing.
+        let config = unsafe { non_null(config, "config")?.as_mut() };
+        let cuda = Cuda::new().map_err(|error| Failure::new(libc::ENODEV, error))?;
+        config.update(|builder| builder.device_memory(cuda));
         Ok(())
     })
 }

@@ -53,6 +53,7 @@ static void null_pointers(pincache_t *cache)
         pincache_config_share_budget(config, NULL),
         pincache_config_set_device_memory(NULL, NULL, NULL),
         pincache_config_set_device_memory(config, NULL, NULL),
+        pincache_config_use_cuda(NULL),
         pincache_create(config, NULL, counting_deregister, NULL, &other),
         pincache_create(config, counting_register, NULL, NULL, &other),
         pincache_create(config, counting_register, counting_deregister, NULL, NULL),

@@ -62,6 +62,12 @@ build_loader() {
     compile "$here/loading.c" -ldl -o "$work/loading"
 }
 
+# cuda DRIVER_WORKS COMPILER_ARGUMENT...: against the stand-in driver of the Rust tests.
+cuda() {
+    compile -shared -fPIC "${@:2}" "$here/../../tests/cuda/stand_in.c" -o "$work/libcuda.so"
+    LD_LIBRARY_PATH=$work build_and_run "$here/cuda.c" "-DDRIVER_WORKS=$1" "-L$work" -lcuda "${shared[@]}"
+}
+
 manual_compiles_and_runs() {
     local source
     extract_c_blocks "$here/../../docs/embedding-c.md" "$work/manual"
@@ -82,6 +88,8 @@ for test in requests errors reports device revocation signals; do
     check "$test, shared" build_and_run "$here/$test.c" "${shared[@]}"
     check "$test, static" build_and_run "$here/$test.c" "${static[@]}"
 done
+check "CUDA, on a stand-in driver" cuda 1
+check "CUDA, with no GPU" cuda 0 -DINIT_STATUS=100
 check "the static library links into a plugin" build_loader
 check "dlclose and two copies, library first" timeout 60 "$work/loading" "$prefix/lib/libpincache.so" "$work/plugin.so"
 check "dlclose and two copies, plugin first" timeout 60 "$work/loading" "$work/plugin.so" "$prefix/lib/libpincache.so"

@@ -153,18 +153,22 @@ static void *invalidate_victim(void *unused)
 static void hooks_race_with_finalize(struct transport *t)
 {
     struct abi_module *first = victim = t->rcache;
-    pthread_t threads[2];
-    for (int i = 0; i < 2; i++)
+    enum { THREADS = 4, ROUNDS = 100 };
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++)
         CHECK_OK(pthread_create(&threads[i], NULL, invalidate_victim, NULL));
-    for (int i = 0; i < 5000; i++) {
+    for (int i = 0; i < ROUNDS; i++) {
         struct abi_resources resources = resources_of(t, "test");
         CHECK(victim = t->rcache = first->component->init(&resources));
         use(t, memory);
+        /* The pauses let the threads into this cache, and on before another takes its memory. */
+        usleep(1000);
         t->rcache->finalize(t->rcache);
+        usleep(1000);
         CHECK_EQ(live(t), 0);
     }
     victim = NULL;
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < THREADS; i++)
         CHECK_OK(pthread_join(threads[i], NULL));
     t->rcache = first;
 }

@@ -153,6 +153,16 @@ libfabric_example() {
     says 'wrong=0 hits=380 misses=20$'
 }
 
+# Everything lands under DESTDIR, which appears in no file.
+staged_install() {
+    local root=$work/stage/opt/pincache
+    rm -rf "$work/stage"
+    make -s install install-openmpi DESTDIR="$work/stage" PREFIX=/opt/pincache MPICC=/usr/bin/mpicc
+    "$root/bin/pincache" --version
+    ls -L "$root"/{include/pincache.h,lib/{libpincache.{a,so,so.0},openmpi/mca_rcache_pincache.so}}
+    grep -x prefix=/opt/pincache "$root/lib/pkgconfig/pincache.pc"
+}
+
 try() {
     [[ $1 != *"$only"* ]] || check "$@"
 }
@@ -160,6 +170,7 @@ try() {
 forget_settings
 mkdir -p "$work"
 build
+try "make install with DESTDIR" staged_install
 try "libfabric example" libfabric_example
 try "layouts match Open MPI's headers" layouts_match_the_headers
 try "the component exports one symbol" component_exports_one_symbol
