@@ -107,15 +107,15 @@ fn on_file(
 }
 
 fn munmap(witness: &Witness) -> Result<Verdict> {
-    // SAFETY: the pages are given to this call.
     unmapping(witness, |start| {
+        // SAFETY: the pages are given to this call.
         succeeded(unsafe { libc::munmap(start, LEN) })
     })
 }
 
 fn munmap_by_number(witness: &Witness) -> Result<Verdict> {
-    // SAFETY: the pages are given to this call.
     unmapping(witness, |start| {
+        // SAFETY: the pages are given to this call.
         succeeded(unsafe { libc::syscall(libc::SYS_munmap, start, LEN) })
     })
 }
@@ -190,8 +190,9 @@ fn shrink_break(witness: &Witness) -> Result<Verdict> {
     let old_break = mapped(unsafe { libc::sbrk(GROWTH) })?;
     let shrink = || {
         // SAFETY: this only reads the break.
+        let new_break = unsafe { libc::sbrk(0) };
         ensure!(
-            unsafe { libc::sbrk(0) } == old_break.wrapping_offset(GROWTH),
+            new_break == old_break.wrapping_offset(GROWTH),
             "the allocator moved the break"
         );
         // SAFETY: this gives back exactly what was taken above.
@@ -229,8 +230,8 @@ fn free(witness: &Witness) -> Result<Verdict> {
 }
 
 fn advise(witness: &Witness, advice: c_int) -> Result<Verdict> {
-    // SAFETY: the pages are ours, and are not read again.
     in_place(witness, Pages::anonymous(LEN)?, |start| {
+        // SAFETY: the pages are ours, and are not read again.
         succeeded(unsafe { libc::madvise(start, LEN, advice) })
     })
 }
@@ -282,22 +283,22 @@ fn detach_segment(witness: &Witness) -> Result<Verdict> {
 }
 
 fn attach_segment_over(witness: &Witness) -> Result<Verdict> {
-    // SAFETY: only our own pages are replaced.
     in_place(witness, Pages::anonymous(LEN)?, |start| {
+        // SAFETY: only our own pages are replaced.
         unsafe { attach_segment(start, libc::SHM_REMAP) }.map(drop)
     })
 }
 
 fn remove_backing(witness: &Witness) -> Result<Verdict> {
-    // SAFETY: the pages are ours, and are not read again.
     on_file(witness, |_, start| {
+        // SAFETY: the pages are ours, and are not read again.
         succeeded(unsafe { libc::madvise(start, LEN, libc::MADV_REMOVE) })
     })
 }
 
 fn rearrange_file(witness: &Witness) -> Result<Verdict> {
-    // SAFETY: our own mapping is made to start one page further into its file.
     on_file(witness, |_, start| {
+        // SAFETY: our own mapping is made to start one page further into its file.
         succeeded(unsafe { libc::remap_file_pages(start, LEN, 0, 1, 0) })
     })
 }
@@ -308,8 +309,8 @@ fn truncate_file(witness: &Witness) -> Result<Verdict> {
 
 fn punch_file(witness: &Witness) -> Result<Verdict> {
     let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-    // SAFETY: fallocate takes no pointer.
     on_file(witness, |file, _| {
+        // SAFETY: fallocate takes no pointer.
         succeeded(unsafe { libc::fallocate(file.as_raw_fd(), mode, 0, LEN as libc::off_t) })
     })
 }
