@@ -162,7 +162,14 @@ impl Program {
     /// The JSON report of a run that must end with `status`.
     #[track_caller]
     pub fn report(self, status: i32) -> Value {
-        let outcome = self.arg("--json").run();
+        let mut outcome = self.arg("--json").run();
+        // libibverbs, where it is installed, prints a warning of its own about a tiny memlock limit.
+        if outcome
+            .stderr
+            .starts_with("libibverbs: Warning: RLIMIT_MEMLOCK")
+        {
+            outcome.stderr = outcome.stderr.lines().skip(2).collect();
+        }
         assert_eq!(
             (outcome.status, outcome.stderr.as_str()),
             (Some(status), ""),
