@@ -36,6 +36,8 @@ static inline void cache_open(const char *variant, size_t max_regions)
     if (error)
         fail("pincache_create: %s", strerror(-error));
     pincache_config_free(config);
+    if (!*variant && strcmp(pincache_monitor(cache), "hooks+userfaultfd") != 0)
+        fprintf(stderr, "note: the monitor is only %s; `pincache doctor` says why\n", pincache_monitor(cache));
 }
 
 static inline void *cache_get(char *addr, size_t len)

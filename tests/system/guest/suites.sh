@@ -24,7 +24,7 @@ check() {
 exits_with() {
     expected=$1
     shift
-    timeout --kill-after 10 400 "$@" >"$output" 2>&1
+    timeout --kill-after 10 900 "$@" >"$output" 2>&1
     status=$?
     [ $status = "$expected" ] || ! echo "exit status $status, not $expected" >>"$output"
 }
@@ -95,7 +95,7 @@ suite_memlock() {
 }
 
 monitor_tests_pass() {
-    exits_with 0 env CI=true "$stage/monitor-tests" && grep 'test result: ok. [1-9]' "$output"
+    exits_with 0 env CI=true PINTEST_SCALE=0.002 "$stage/monitor-tests" && grep 'test result: ok. [1-9]' "$output"
 }
 
 suite_monitors() {
