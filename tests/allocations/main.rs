@@ -70,7 +70,10 @@ const BUFFERS: usize = 600;
 fn check_invalidation(stage: Stage, invalidate: impl Fn(&TestCache, &Mapping, Region) + Sync) {
     for reaper in [false, true] {
         let cache = stage.build(
-            Cache::builder().reaper(reaper).merge(false),
+            Cache::builder()
+                .max_bytes(usize::MAX)
+                .reaper(reaper)
+                .merge(false),
             Backend::counting(),
         );
         let (memory, sentinel) = (Mapping::for_buffers(BUFFERS), Mapping::new(1));
@@ -91,8 +94,10 @@ fn check_invalidation(stage: Stage, invalidate: impl Fn(&TestCache, &Mapping, Re
                     CALLS_BY_ALL_THREADS.load(SeqCst)
                 }
             };
-            // Lets the thread that started this one reach its wait.
-            std::thread::sleep(std::time::Duration::from_millis(50));
+            eventually(
+                "the test harness is done allocating",
+                process::other_threads_sleep,
+            );
             let before = (calls(), bytes_in_use_by_malloc());
             for index in 0..BUFFERS / 2 {
                 invalidate(&cache, &memory, memory.buffer(index));
@@ -101,11 +106,14 @@ fn check_invalidation(stage: Stage, invalidate: impl Fn(&TestCache, &Mapping, Re
             // The reader takes this event only when it has dealt with those above.
             invalidate(&cache, &sentinel, sentinel.all());
             assert_eq!(calls(), before.0, "reaper: {reaper}");
-            assert!(
-                reaper
-                    || (bytes_in_use_by_malloc() == before.1
-                        && cache.ledger().live_count() > 2 * BUFFERS)
-            );
+            if !reaper {
+                assert_eq!(bytes_in_use_by_malloc(), before.1);
+                assert_eq!(
+                    cache.ledger().live_count(),
+                    2 * BUFFERS + 1,
+                    "the backend was called"
+                );
+            }
 
             drop(std::hint::black_box(Box::new(0)));
             assert_eq!(

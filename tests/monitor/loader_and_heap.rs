@@ -106,7 +106,8 @@ fn the_stack_of_a_thread_that_ended() {
         let cache = stage.cache();
         let on_a_new_stack = |old: Option<u64>| {
             let visit = |_| {
-                let mut frame = [0_u64; 16 << 10];
+                // Deeper than the part that glibc keeps, which is 128 KiB on aarch64.
+                let mut frame = [0_u64; 48 << 10];
                 let deepest = Region::of(&std::hint::black_box(&mut frame)[..512]);
                 let fresh = old.map(|old| cache.is_fresh(deepest, old));
                 (deepest, cache.prime(deepest), fresh)

@@ -51,6 +51,14 @@ fn mapping_for(operation: &Operation) -> Mapping {
     }
 }
 
+fn try_out(operation: &Operation) -> std::io::Result<usize> {
+    let memory = mapping_for(operation);
+    let part = memory.span(1, 1);
+    (operation.replace)(Route::Inline, part)?;
+    // An emulator may report success, and then treat the pages as unmapped.
+    Route::Inline.call(libc::SYS_getrandom, &[part.addr(), 1])
+}
+
 /// Runs `passes` for each place, with each operation and route that `selected` picks.
 fn check_table(
     stage: Stage,
@@ -66,7 +74,7 @@ fn check_table(
     let (mut trials, mut failures) = (0, Vec::new());
     for operation in OPERATIONS {
         let name = operation.name;
-        if let Err(error) = (operation.replace)(Route::Inline, mapping_for(operation).span(1, 1)) {
+        if let Err(error) = try_out(operation) {
             assert!(operation.is(Trait::Optional), "{name}: {error}");
             skip(format_args!("this kernel lacks {name}: {error}"));
             continue;

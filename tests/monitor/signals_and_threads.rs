@@ -61,7 +61,7 @@ fn the_librarys_threads_take_none_of_the_programs_signals() {
                 libc::SIGALRM,
                 libc::SIGCHLD,
                 libc::SIGPROF,
-                libc::SIGRTMIN(),
+                libc::SIGRTMIN() + 8,
             ] {
                 assert!(
                     process::blocks_signal(&thread, signal),

@@ -91,11 +91,7 @@ fn an_invalidation_during_the_backend_call_is_not_lost() {
 fn a_slow_deregistration_blocks_no_other_call() {
     isolated(|| {
         let gate = Gate::closed();
-        let stall = gate.clone();
-        let backend = Backend::counting().on_deregister(move || {
-            stall.pass();
-            Ok(())
-        });
+        let backend = Backend::counting().stalling_deregister(&gate);
         let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::for_buffers(2));
         cache.use_once(memory.buffer(0));
         thread::scope(|scope| {

@@ -93,11 +93,7 @@ fn only_errors_that_mean_exhaustion_evict() {
 fn a_request_waits_for_a_key_that_another_thread_is_giving_back() {
     isolated(|| {
         let gate = Gate::closed();
-        let stall = gate.clone();
-        let backend = Backend::counting().with_keys(1).on_deregister(move || {
-            stall.pass();
-            Ok(())
-        });
+        let backend = Backend::counting().with_keys(1).stalling_deregister(&gate);
         let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::for_buffers(2));
         cache.use_once(memory.buffer(0));
         std::thread::scope(|scope| {

@@ -122,11 +122,7 @@ fn hard_limits_hold_against_concurrent_misses() {
     isolated(|| {
         for (builder, _) in hard_limits(3) {
             let gate = Gate::closed();
-            let stall = gate.clone();
-            let backend = Backend::counting().on_register(move |_| {
-                stall.pass();
-                Ok(())
-            });
+            let backend = Backend::counting().stalling_register(&gate);
             let (cache, memory) = (builder.build(backend).unwrap(), Mapping::for_buffers(8));
             let results = std::thread::scope(|scope| {
                 scope.spawn(|| {

@@ -69,11 +69,7 @@ fn other_registrations_of_the_same_pages_are_untouched() {
 fn the_key_is_not_reported_gone_before_the_backend_is_done() {
     isolated(|| {
         let gate = Gate::closed();
-        let stall = gate.clone();
-        let backend = Backend::counting().on_deregister(move || {
-            stall.pass();
-            Ok(())
-        });
+        let backend = Backend::counting().stalling_deregister(&gate);
         let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::new(1));
         let other = cache.hold(memory.all());
         let revocation = cache.hold(memory.all()).revoke();

@@ -9,6 +9,7 @@ use pincache::{Access, Memory, Region, RegisterError, Registrar, Request};
 
 use super::knobs::required;
 use super::ring::Ring;
+use super::waiting::Gate;
 
 type BeforeRegister = Box<dyn Fn(&Request<'_>) -> io::Result<()> + Send + Sync>;
 type BeforeDeregister = Box<dyn Fn() -> io::Result<()> + Send + Sync>;
@@ -88,6 +89,24 @@ impl Backend {
             before_deregister: Box::new(hook),
             ..self
         }
+    }
+
+    /// Makes each `register` wait at the gate.
+    pub fn stalling_register(self, gate: &Arc<Gate>) -> Self {
+        let gate = gate.clone();
+        self.on_register(move |_| {
+            gate.pass();
+            Ok(())
+        })
+    }
+
+    /// Makes each `deregister` wait at the gate.
+    pub fn stalling_deregister(self, gate: &Arc<Gate>) -> Self {
+        let gate = gate.clone();
+        self.on_deregister(move || {
+            gate.pass();
+            Ok(())
+        })
     }
 
     pub fn ledger(&self) -> Ledger {

@@ -38,6 +38,13 @@ pub fn sleep_count(thread_id: &str) -> u64 {
         .unwrap()
 }
 
+pub fn other_threads_sleep() -> bool {
+    let this_thread = status_field("thread-self", "Pid:");
+    thread_ids()
+        .iter()
+        .all(|id| *id == this_thread || status_field(id, "State:") == "S")
+}
+
 pub fn blocks_signal(thread_id: &str, signal: i32) -> bool {
     u64::from_str_radix(&status_field(thread_id, "SigBlk:"), 16).unwrap() >> (signal - 1) & 1 == 1
 }
