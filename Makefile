@@ -27,6 +27,7 @@ lint:
 	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
 	$(LOOM) clippy --package pincache-loom-tests --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --no-deps --all-features
+	loom_tests/mutants/run.sh --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 
 bench:
