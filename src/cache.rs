@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::Write;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use crate::engine::{Books, Engine};
@@ -48,10 +49,20 @@ impl fmt::Debug for Budget {
 /// deregistered as they are released.
 ///
 /// In a forked child an inherited cache refuses requests, and its other methods do nothing.
+///
+/// A cache cannot be coerced to one of another registrar type, whose handles would differ:
+///
+/// ```compile_fail
+/// fn coerce(cache: pincache::Cache<for<'a> fn(&'a u8)>) -> pincache::Cache<fn(&'static u8)> {
+///     cache
+/// }
+/// ```
 pub struct Cache<R> {
     engine: Arc<Engine>,
     registrar: Arc<R>,
     owner: Arc<Owner>,
+    /// Invariant in `R`: a supertype could have another handle type than the engine stores.
+    exactly: PhantomData<fn(R) -> R>,
 }
 
 /// Closes the cache when the last clone goes.
@@ -112,6 +123,7 @@ impl<R: Registrar> Cache<R> {
             engine,
             registrar,
             owner: Arc::new(owner),
+            exactly: PhantomData,
         })
     }
 
@@ -126,11 +138,25 @@ impl<R: Registrar> Cache<R> {
         buffer: &'buffer [T],
         access: Access,
     ) -> Result<Registration<'buffer, R>, Error> {
+        self.register_with(buffer, access, Mode::Cached)
+    }
+
+    /// As [`register`](Self::register), in any [`Mode`].
+    ///
+    /// # Errors
+    /// As [`register`](Self::register).
+    #[inline]
+    pub fn register_with<'buffer, T>(
+        &self,
+        buffer: &'buffer [T],
+        access: Access,
+        mode: Mode,
+    ) -> Result<Registration<'buffer, R>, Error> {
         if access.is_remote() {
             return Err(Cause::RemoteRights.into());
         }
         // SAFETY: no remote right is granted.
-        unsafe { self.register_raw(Region::of(buffer), access, Mode::Cached) }
+        unsafe { self.register_raw(Region::of(buffer), access, mode) }
     }
 
     /// As [`register`](Self::register), with a guard through which the buffer can still be written.
@@ -262,6 +288,7 @@ impl<R> Clone for Cache<R> {
             engine: self.engine.clone(),
             registrar: self.registrar.clone(),
             owner: self.owner.clone(),
+            exactly: PhantomData,
         }
     }
 }

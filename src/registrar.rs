@@ -14,6 +14,9 @@ use crate::{Access, Memory, Region};
 /// `free()` or [`Cache::invalidate`](crate::Cache::invalidate). So it may be slow, allocate and
 /// unmap, but whoever calls the cache or drops a registration must hold no lock that it takes.
 ///
+/// Calls can run at the same time. A registrar that is not thread-safe needs a mutex of its own or, if
+/// it must stay on one thread, a cache that only this thread uses, without the reaper.
+///
 /// A request to any cache from inside these methods fails with
 /// [`ErrorKind::Reentrant`](crate::ErrorKind::Reentrant). A panic is caught and counts as a failure.
 pub trait Registrar: Send + Sync + 'static {

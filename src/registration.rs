@@ -21,7 +21,6 @@ use crate::{Access, Region, Registrar, Revocation};
 /// let buffer = vec![0u8; 4096];
 /// let registration = cache.register(&buffer, pincache::Access::LOCAL_READ).unwrap();
 /// drop(buffer);
-/// registration.handle();
 /// # }
 /// ```
 ///
@@ -37,9 +36,17 @@ use crate::{Access, Region, Registrar, Revocation};
 #[must_use = "dropping it releases the registration at once"]
 pub struct Registration<'buffer, R: Registrar> {
     hold: Hold,
-    borrow: PhantomData<&'buffer ()>,
+    _borrow: Borrow<'buffer>,
     /// Invariant in `R`: a subtype could have another handle type.
     registrar: PhantomData<fn(R) -> R>,
+}
+
+/// Its destructor makes the borrow last until the guard is dropped, and not just until its last use.
+struct Borrow<'buffer>(PhantomData<&'buffer ()>);
+
+impl Drop for Borrow<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {}
 }
 
 impl<R: Registrar> Registration<'_, R> {
@@ -48,7 +55,7 @@ impl<R: Registrar> Registration<'_, R> {
     pub(crate) fn new(hold: Hold) -> Self {
         Self {
             hold,
-            borrow: PhantomData,
+            _borrow: Borrow(PhantomData),
             registrar: PhantomData,
         }
     }
@@ -119,9 +126,8 @@ impl<R: Registrar> fmt::Debug for Registration<'_, R> {
 ///
 /// ```compile_fail,E0499
 /// # fn demo<R: pincache::Registrar>(cache: pincache::Cache<R>, mut buffer: Vec<u8>) {
-/// let mut guard = cache.register_mut(&mut buffer, pincache::Access::LOCAL_WRITE).unwrap();
+/// let guard = cache.register_mut(&mut buffer, pincache::Access::LOCAL_WRITE).unwrap();
 /// buffer.push(1);
-/// guard[0] = 1;
 /// # }
 /// ```
 #[must_use = "dropping it releases the registration at once"]

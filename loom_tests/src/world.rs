@@ -188,6 +188,16 @@ impl World {
 
     /// With all threads done: nothing is left behind, `pages` are fresh, and closing frees the rest.
     pub fn finish(&self, pages: Pages) {
+        // Before anything collects, since that would mend an entry that has lost its mark.
+        for page in pages.clone() {
+            if let Some(found) = self.cache.find(region(page..page + 1), Access::LOCAL_READ) {
+                let oldest_allowed = self.replaced[page].load(Acquire);
+                assert!(
+                    self.device.version(*found.handle(), page) >= oldest_allowed,
+                    "stale key"
+                );
+            }
+        }
         self.cache.collect();
         let stats = self.cache.stats();
         assert_eq!(

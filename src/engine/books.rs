@@ -98,10 +98,13 @@ impl Locked<'_> {
 
         let failures = self.step_out(|| deregister_each(&batch));
 
-        let mut failures = failures.iter().peekable();
+        let mut unreported = failures.iter().peekable();
         for entry in batch.drain(..) {
-            let failure = failures.next_if(|(failed, _)| *failed == entry);
+            let failure = unreported.next_if(|(failed, _)| *failed == entry);
             self.strike_off(entry, failure.map(|(_, error)| error));
+        }
+        if !failures.is_empty() {
+            self.drop_later(failures);
         }
         if self.condemned.is_empty() {
             // Keeps the allocation for the next batch.
@@ -175,11 +178,10 @@ impl Drop for Locked<'_> {
             return;
         }
         self.bury();
-        if !self.departed.is_empty() {
-            // Dropping an account can drop its registrar, which is user code.
-            let departed = mem::take(&mut self.departed);
+        if !self.leftovers.is_empty() {
+            let leftovers = mem::take(&mut self.leftovers);
             self.guard = None;
-            drop(departed);
+            drop(leftovers);
         }
     }
 }

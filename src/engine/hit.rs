@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::lanes::{Event, Lane};
+use super::lanes::Event;
 use super::{Engine, Hold, seat};
 use crate::error::Cause;
 use crate::index::entry::Key;
@@ -133,13 +133,18 @@ impl Engine {
     ) -> Result<Option<Hold>, Error> {
         // Asked before the hold, so that a freed allocation is not counted as unmapped while held.
         let identity = entry.identity();
-        if identity.is_some() && identity != Key::identity_of(self.allocation_at(region.addr())?) {
-            self.invalidate_where(entry.region(), Change::Certain, |each| {
-                each.identity() == identity
-            });
-            return Ok(None);
+        if identity.is_some() {
+            let current = Key::identity_of(self.allocation_at(region.addr())?);
+            if identity != current {
+                // The first byte: an old allocation's entries all have it, and no live neighbour does.
+                let first_byte = Region::new(region.addr(), 1);
+                self.invalidate_where(first_byte, Change::Certain, |each| {
+                    each.identity() != current
+                });
+                return Ok(None);
+            }
         }
-        let lane: Option<&Lane> = self.lanes.mine_or_new();
+        let lane = self.lanes.mine_or_new();
         let hold = match lane.filter(|_| entry.state.load().takes_slot_holds()) {
             Some(lane) => Hold::in_lane(lane, entry),
             None => Hold::in_count(entry),

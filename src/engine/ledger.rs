@@ -17,7 +17,7 @@ use crate::revocation::Outcome;
 use crate::sync::Relaxed;
 
 /// One cache's part of the ledger.
-pub(super) struct Account {
+struct Account {
     engine: Arc<Engine>,
     writer: TreeWriter,
     _subscription: Option<Subscription>,
@@ -37,8 +37,8 @@ pub(super) struct Ledger {
     pub(super) right_of_way_taken: bool,
     pub(super) revocations: HashMap<EntryRef, Vec<Arc<Outcome>>>,
     accounts: Vec<Option<Account>>,
-    /// Closed and empty, to be dropped once the lock is free.
-    pub(super) departed: Vec<Account>,
+    /// To be dropped once the lock is free, since their destructors are user code.
+    pub(super) leftovers: Vec<Box<dyn Send>>,
 }
 
 impl Ledger {
@@ -53,7 +53,7 @@ impl Ledger {
             right_of_way_taken: false,
             revocations: HashMap::new(),
             accounts: Vec::new(),
-            departed: Vec::new(),
+            leftovers: Vec::new(),
         }
     }
 
@@ -85,8 +85,13 @@ impl Ledger {
 
     pub(super) fn close_account_if_done(&mut self, engine: &Engine) {
         if engine.closed.load(Relaxed) && self.writer(engine).is_empty() {
-            self.departed.extend(self.accounts[engine.account].take());
+            let account = self.accounts[engine.account].take();
+            self.drop_later(account);
         }
+    }
+
+    pub(super) fn drop_later(&mut self, value: impl Send + 'static) {
+        self.leftovers.push(Box::new(value));
     }
 
     /// Links an entry whose state has just gained `IN_LRU`.

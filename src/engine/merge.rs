@@ -1,7 +1,7 @@
 //! Which neighbours a new registration takes in.
 
-use crate::index::EntryRef;
 use crate::index::entry::Key;
+use crate::index::{EntryRef, MAX_LEN};
 
 /// A merged range is at most this many times the request. Without a bound, a window that slides
 /// over a buffer would register ever more of it at each step.
@@ -15,14 +15,9 @@ pub(super) struct Widening {
 
 /// Joins `wanted` with those of `neighbours`, all of which overlap it, that it can. With `merge` off
 /// that is only entries for the very same range, whose rights it then unites.
-pub(super) fn widen(
-    wanted: Key,
-    neighbours: &[EntryRef],
-    merge: bool,
-    max_len: usize,
-) -> Option<Widening> {
+pub(super) fn widen(wanted: Key, neighbours: &[EntryRef], merge: bool) -> Option<Widening> {
     let growth = if merge { MAX_GROWTH } else { 1 };
-    let max_len = wanted.region.len().saturating_mul(growth).min(max_len);
+    let max_len = wanted.region.len().saturating_mul(growth).min(MAX_LEN);
     let mut key = wanted;
     let mut sources = Vec::new();
     for &neighbour in neighbours {
@@ -44,7 +39,7 @@ fn join(a: Key, b: Key) -> Option<Key> {
         access: a.access | b.access,
         ..a
     };
-    // Each side must bring either all the pages or leave the rights to the other's pages unchanged.
+    // One side's rights reach new pages unless it has all the pages, or the other has those rights.
     let spreads_rights =
         |from: Key, to: Key| from.region != joined.region && !to.access.contains(from.access);
     (a.access.same_attributes(b.access) && !spreads_rights(a, b) && !spreads_rights(b, a))

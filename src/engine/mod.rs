@@ -6,12 +6,12 @@
 //! | hit, `find` | [`hit`] | none |
 //! | release | [`hold`] | none, unless it decides the entry's fate |
 //! | invalidation | [`invalidate`] | none, ever |
-//! | miss | [`miss`], [`merge`], [`room`] | the ledger's |
+//! | miss | [`miss`], [`merge`], [`pin`], [`room`] | the ledger's |
 //! | eviction, collection, deregistration | [`ledger`], [`books`] | the ledger's |
 //!
 //! There is one lock, the ledger's, which caches with one budget share. No user code runs under it.
 //!
-//! An engine lives as long as its [`Account`](ledger::Account), which lasts until the cache is closed
+//! An engine lives as long as its account in the ledger, which lasts until the cache is closed
 //! and its last entry is deregistered. So whoever has a hold, or has condemned an entry, may use the
 //! entry's engine.
 
@@ -28,6 +28,7 @@ mod liveness;
 mod lru;
 mod merge;
 mod miss;
+mod pin;
 mod room;
 mod seat;
 mod upkeep;

@@ -57,13 +57,6 @@ pub(crate) struct Limits {
     pub(crate) idle_timeout: Option<Duration>,
 }
 
-/// Where a new registration fits.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fit {
-    WithinSoft,
-    WithinHardOnly,
-}
-
 /// One request's attempts to get room.
 #[derive(Default)]
 pub(super) struct Struggle {
@@ -73,28 +66,47 @@ pub(super) struct Struggle {
 }
 
 impl Locked<'_> {
-    /// Evicts until `cost` fits, and charges it.
+    /// Runs one request's attempts to get room.
     #[inline]
-    pub(super) fn charge(
+    pub(super) fn struggling<T>(
+        &mut self,
+        attempts: impl FnOnce(&mut Self, &mut Struggle) -> T,
+    ) -> T {
+        let mut struggle = Struggle::default();
+        let result = attempts(self, &mut struggle);
+        if struggle.has_right_of_way {
+            self.right_of_way_taken = false;
+            self.notify();
+        }
+        result
+    }
+
+    #[must_use]
+    pub(super) fn charge_within_soft_limits(
         &mut self,
         cost: Amount,
         struggle: &mut Struggle,
-    ) -> Result<Fit, Shortage> {
-        let Limits { soft, hard, .. } = self.limits;
-        let fit = if self.make_room(cost, soft, struggle) {
-            Fit::WithinSoft
-        } else if self.make_room(cost, hard, struggle) {
-            Fit::WithinHardOnly
-        } else if cost.bytes > hard.bytes.saturating_sub(self.pinned.bytes) {
-            return Err(Shortage::Limit("hard_max_bytes", hard.bytes));
-        } else {
-            return Err(Shortage::Limit("hard_max_regions", hard.regions));
-        };
-        self.pinned += cost;
-        Ok(fit)
+    ) -> bool {
+        self.charge(cost, self.limits.soft, struggle)
     }
 
-    fn make_room(&mut self, cost: Amount, limit: Amount, struggle: &mut Struggle) -> bool {
+    pub(super) fn charge_within_hard_limits(
+        &mut self,
+        cost: Amount,
+        struggle: &mut Struggle,
+    ) -> Result<(), Shortage> {
+        let hard = self.limits.hard;
+        if self.charge(cost, hard, struggle) {
+            Ok(())
+        } else if cost.bytes > hard.bytes.saturating_sub(self.pinned.bytes) {
+            Err(Shortage::Limit("hard_max_bytes", hard.bytes))
+        } else {
+            Err(Shortage::Limit("hard_max_regions", hard.regions))
+        }
+    }
+
+    /// Evicts until `cost` fits under `limit`, and adds it to what is pinned.
+    fn charge(&mut self, cost: Amount, limit: Amount, struggle: &mut Struggle) -> bool {
         // What could never fit evicts nothing.
         if !cost.fits(Amount::default(), limit) {
             return false;
@@ -112,6 +124,7 @@ impl Locked<'_> {
                 return false;
             }
         }
+        self.pinned += cost;
         true
     }
 
@@ -156,13 +169,6 @@ impl Locked<'_> {
     pub(super) fn give_way(&mut self) {
         while self.right_of_way_taken {
             self.wait();
-        }
-    }
-
-    pub(super) fn end_struggle(&mut self, struggle: Struggle) {
-        if struggle.has_right_of_way {
-            self.right_of_way_taken = false;
-            self.notify();
         }
     }
 }

@@ -7,7 +7,7 @@
 //!    with none of the three protections checks it again once it has a hold.
 //! 3. **The handle** is written by the creator while the entry is pending, read by holders, and
 //!    taken by the one thread that condemned the entry.
-//! 4. **The chain link** is written under the writer's lock, and read by anyone.
+//! 4. **The chain links** are written under the writer's lock. Anyone may read the forward one.
 //! 5. **The GC link** is written by the one thread that invalidated the entry, before it pushes, and
 //!    read by the one that takes the stack.
 //! 6. **The LRU links** belong to the holder of the ledger's lock.
@@ -60,6 +60,7 @@ pub(crate) struct Entry {
     /// Whatever the tree's user gave to the writer. It never changes.
     pub(crate) owner: *const (),
     pub(super) next_in_chain: AtomicPtr<()>,
+    pub(super) previous_in_chain: RuledCell<Option<EntryRef>>,
     pub(super) next_in_gc: RuledCell<Option<EntryRef>>,
     pub(crate) older: RuledCell<Option<EntryRef>>,
     pub(crate) newer: RuledCell<Option<EntryRef>>,
@@ -85,6 +86,7 @@ impl Entry {
             used: Counter::default(),
             owner,
             next_in_chain: AtomicPtr::new(ptr::null_mut()),
+            previous_in_chain: RuledCell::new(None),
             next_in_gc: RuledCell::new(None),
             older: RuledCell::new(None),
             newer: RuledCell::new(None),

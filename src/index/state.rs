@@ -52,15 +52,15 @@ impl Groups {
     }
 }
 
-/// How long a new entry is meant to live.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// How long a new entry is meant to live, shortest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Life {
-    /// Kept after its last release.
-    Cached,
-    /// Shared while it is held.
-    Transient,
     /// Never shared.
     Private,
+    /// Shared while it is held.
+    Transient,
+    /// Kept after its last release.
+    Cached,
 }
 
 impl Life {

@@ -77,12 +77,16 @@ impl TreeWriter {
             parent = Some(node);
             link = node.link(level, slot);
         }
-        let head = link.load(Relaxed);
+        let head = EntryRef::follow(link);
+        entry.previous_in_chain.set(None);
         // Release on both: a reader with an old pointer to `entry` can arrive at `head` this way.
-        entry.next_in_chain.store(head, Release);
+        entry
+            .next_in_chain
+            .store(head.map_or(ptr::null_mut(), EntryRef::as_ptr), Release);
         link.store(entry.as_ptr(), Release);
-        if head.is_null() {
-            count_link(tree, class, parent, true);
+        match head {
+            Some(head) => head.previous_in_chain.set(Some(entry)),
+            None => count_link(tree, class, parent, true),
         }
         self.len += 1;
         entry
@@ -191,14 +195,10 @@ fn count_link(tree: &Tree, class: usize, node: Option<&Node>, set: bool) {
 
 /// Leaves the entry's own link alone, for a reader that is standing on it.
 fn unchain(head: &AtomicPtr<()>, entry: EntryRef) {
-    let after = entry.next_in_chain.load(Relaxed);
-    let before = iter::successors(EntryRef::follow(head), |each| {
-        EntryRef::follow(&each.next_in_chain)
-    })
-    .take_while(|each| *each != entry)
-    .last();
-    before
-        .as_ref()
-        .map_or(head, |before| &before.next_in_chain)
-        .store(after, Release);
+    let before = entry.previous_in_chain.get();
+    if let Some(after) = EntryRef::follow(&entry.next_in_chain) {
+        after.previous_in_chain.set(before);
+    }
+    let link = before.as_ref().map_or(head, |before| &before.next_in_chain);
+    link.store(entry.next_in_chain.load(Relaxed), Release);
 }

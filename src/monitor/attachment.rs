@@ -44,9 +44,11 @@ impl<K: Kernel> Attachment<K> {
 
     fn sight(&self) -> Sight {
         let working = self.observer.working() & self.monitors;
+        let hooks = working & HOOKS != 0;
         Sight {
-            hooks: working & HOOKS != 0,
-            userfaultfd: working & USERFAULTFD != 0,
+            hooks,
+            userfaultfd: working & USERFAULTFD != 0
+                && (hooks || self.observer.kernel.counts_events()),
         }
     }
 

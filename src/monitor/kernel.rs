@@ -56,6 +56,12 @@ pub trait Kernel: Send + Sync + 'static {
     /// Whether a call has changed, or is changing, a watched mapping and its event is not yet read.
     fn has_unread_event(&self) -> bool;
 
+    /// Whether `has_unread_event` stays true until the last of several events has been read. Without
+    /// that, userfaultfd is sound only together with the hooks.
+    fn counts_events(&self) -> bool {
+        true
+    }
+
     /// Whether no other library has patched a function that we hook.
     fn hooks_are_intact(&self) -> bool;
 

@@ -3,18 +3,20 @@
 //! This knowledge goes stale like a registration, and is kept the same way: as entries of a VMA tree
 //! that are published before the kernel is asked, and invalidated from hooks without a lock.
 
+use std::cmp::Reverse;
 use std::ptr;
 
 use super::kernel::{Kernel, Kind, Mapping};
 use super::recent::{Recent, Record};
 use crate::index::entry::Key;
 use crate::index::state::{Change, Life};
-use crate::index::{Entry, GcStack, Tree, TreeWriter};
+use crate::index::{Entry, EntryRef, GcStack, Tree, TreeWriter};
 use crate::sync::{Mutex, lock};
 use crate::{Access, Region};
 
 /// glibc reserves its arenas in aligned blocks of this size, and grows them with `mprotect`.
 const ARENA_ALIGNMENT: usize = 64 << 20;
+const MAX_HINTS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Known {
@@ -45,11 +47,18 @@ impl Known {
     }
 }
 
+struct Learner {
+    writer: TreeWriter,
+    /// Invalid entries that stay in the tree. Unmapping one page drops the knowledge of a whole
+    /// mapping, but hooks still need to know that the rest of it is probably watched.
+    hints: Vec<EntryRef>,
+}
+
 pub(super) struct Mappings {
     tree: Tree,
     stale: GcStack,
     /// Held for a whole lesson, system calls included. Hooks never take it.
-    writer: Mutex<TreeWriter>,
+    learner: Mutex<Learner>,
     pub(super) recent: Recent,
 }
 
@@ -65,7 +74,10 @@ impl Mappings {
         Self {
             tree: Tree::new(),
             stale: GcStack::new(),
-            writer: Mutex::new(TreeWriter::new(ptr::null())),
+            learner: Mutex::new(Learner {
+                writer: TreeWriter::new(ptr::null()),
+                hints: Vec::new(),
+            }),
             recent: Recent::new(),
         }
     }
@@ -139,13 +151,12 @@ impl Mappings {
         mapping: Mapping,
         watch: bool,
     ) -> bool {
-        let mut writer = lock(&self.writer);
+        let mut learner = lock(&self.learner);
+        // A watched neighbour below suggests that this mapping grew out of a reservation.
+        let has_grown =
+            self.hints_at_watch(Region::new(mapping.region.addr().saturating_sub(1), 1));
         self.forget(mapping.region);
-        self.stale
-            .take()
-            .for_each(|entry| writer.unlink(&self.tree, entry));
-        // Entries are unlinked only after they have left the stack, so none of these is on it.
-        let _ = writer.recycle(&self.tree);
+        self.tidy(&mut learner, mapping.region);
 
         let known = Known {
             kind: mapping.kind,
@@ -156,7 +167,7 @@ impl Mappings {
             access: known.as_access(),
             identity: None,
         };
-        let entry = writer.publish(&self.tree, key, Life::Cached);
+        let entry = learner.writer.publish(&self.tree, key, Life::Cached);
         let done = !watch || kernel.watch(mapping.region);
         let unchanged =
             |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);
@@ -166,19 +177,37 @@ impl Mappings {
             self.forget(mapping.region);
         }
         if done && watch && mapping.kind == Kind::Private {
-            watch_rest_of_arena(kernel, mapping.region.end());
+            watch_reservation(kernel, mapping.region.end(), has_grown);
         }
         done
     }
+
+    /// Unlinks stale knowledge, but for the hints that are still of use once `relearned` is known.
+    fn tidy(&self, Learner { writer, hints }: &mut Learner, relearned: Region) {
+        hints.extend(self.stale.take());
+        let mut unlink = |entry: EntryRef| writer.unlink(&self.tree, entry);
+        let useless =
+            |hint: &mut EntryRef| !Known::of(hint).watched || relearned.covers(hint.region());
+        hints.extract_if(.., useless).for_each(&mut unlink);
+        if hints.len() > MAX_HINTS {
+            hints.sort_by_key(|hint| Reverse(hint.region().len()));
+            hints.drain(MAX_HINTS / 2..).for_each(unlink);
+        }
+        // Entries are unlinked only after they have left the stack, so none of these is on it.
+        let _ = writer.recycle(&self.tree);
+    }
 }
 
-/// Memory that is not watched when it is first touched never merges with a watched neighbour, so an
-/// arena would gain a mapping each time it grows.
-fn watch_rest_of_arena(kernel: &impl Kernel, end: usize) {
+/// Watches the reservation at `end`, if the mapping before it is likely to grow into it.
+///
+/// Memory that is not watched when it is first touched never merges with a watched neighbour, and no
+/// hook sees `mprotect`. So each step of growth would add a mapping.
+fn watch_reservation(kernel: &impl Kernel, end: usize, has_grown: bool) {
+    let is_arena =
+        |rest: Region| rest.len() < ARENA_ALIGNMENT && rest.end().is_multiple_of(ARENA_ALIGNMENT);
     if let Some(next) = kernel.mapping_at(end)
         && next.kind == Kind::Reserved
-        && next.region.len() < ARENA_ALIGNMENT
-        && next.region.end() % ARENA_ALIGNMENT == 0
+        && (has_grown || is_arena(next.region))
     {
         kernel.watch(next.region);
     }

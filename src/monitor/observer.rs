@@ -62,7 +62,7 @@ impl<K: Kernel> Observer<K> {
 
     /// Knowledge goes first. A miss publishes its entry and then recalls, so it either finds the
     /// knowledge gone or has its entry invalidated.
-    fn report_unmapped(&self, pages: Region, change: Change) {
+    pub(super) fn report_unmapped(&self, pages: Region, change: Change) {
         self.mappings.forget(pages);
         self.listeners.notify(pages, change);
     }

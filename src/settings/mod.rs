@@ -153,14 +153,17 @@ impl Builder {
     ) -> Result<Cache<R>, Error> {
         let mut settings = self.settings;
         settings.fill_from_environment().map_err(invalid)?;
+        settings.let_code_win(&self.settings);
         let reaper = settings.reaper.unwrap_or(true);
         let books = match self.budget {
             Some(budget) => join(budget, &self.settings)?,
-            None => Arc::new(Books::new(
-                limits(&settings, reaper)?,
-                monitor::process_gate()?,
-            )),
+            None => Arc::new(Books::new(limits(&settings)?, monitor::process_gate()?)),
         };
+        if books.limits.idle_timeout.is_some() && !reaper {
+            return Err(invalid(
+                "idle_timeout contradicts reaper=off: only the reaper keeps time".into(),
+            ));
+        }
         let watch = attach(
             settings.monitor.unwrap_or_default(),
             settings.cache_shared_mappings.unwrap_or(false),
@@ -206,16 +209,11 @@ fn join(budget: Budget, in_code: &Settings) -> Result<Arc<Books>, Error> {
     }
 }
 
-fn limits(settings: &Settings, reaper: bool) -> Result<Limits, Error> {
+fn limits(settings: &Settings) -> Result<Limits, Error> {
     let idle_timeout = settings
         .idle_timeout
         .flatten()
         .filter(|timeout| !timeout.is_zero());
-    if idle_timeout.is_some() && !reaper {
-        return Err(invalid(
-            "idle_timeout contradicts reaper=off: only the reaper keeps time".into(),
-        ));
-    }
     let (soft_bytes, hard_bytes) = pair(
         "max_bytes",
         settings.max_bytes,

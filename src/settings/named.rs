@@ -53,6 +53,38 @@ settings! {
 }
 
 impl Settings {
+    /// Makes each value from the environment give way to one of `code`'s that it contradicts.
+    pub(super) fn let_code_win(&mut self, code: &Self) {
+        let reconcile =
+            |soft: &mut Option<usize>, hard: &mut Option<usize>, in_code: (bool, bool)| {
+                if soft
+                    .zip(*hard)
+                    .is_some_and(|(soft, hard)| soft > hard && soft != usize::MAX)
+                {
+                    match in_code {
+                        (true, false) => *hard = *soft,
+                        (false, true) => *soft = *hard,
+                        _ => {}
+                    }
+                }
+            };
+        reconcile(
+            &mut self.max_bytes,
+            &mut self.hard_max_bytes,
+            (code.max_bytes.is_some(), code.hard_max_bytes.is_some()),
+        );
+        reconcile(
+            &mut self.max_regions,
+            &mut self.hard_max_regions,
+            (code.max_regions.is_some(), code.hard_max_regions.is_some()),
+        );
+        match (code.reaper, code.idle_timeout) {
+            (Some(false), None) => self.idle_timeout = None,
+            (None, Some(Some(timeout))) if !timeout.is_zero() => self.reaper = None,
+            _ => {}
+        }
+    }
+
     pub(super) fn first_budget_setting(&self) -> Option<&'static str> {
         [
             ("max_bytes", self.max_bytes.is_some()),

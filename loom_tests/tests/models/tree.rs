@@ -1,7 +1,7 @@
 //! Readers of the VMA tree against its writer. In the models' tree, pages 0 and 4 share a chain,
 //! pages 0 and 1 share a leaf, and whatever is unlinked is recycled at the first chance.
 
-use pincache::Access;
+use pincache::{Access, Mode};
 use pincache_loom_tests::{Pages, World, check, region};
 
 /// Caches `neighbour` so that it comes before page 0, then has it evicted and its memory reused.
@@ -49,5 +49,43 @@ fn two_hooks_push_at_once_and_each_entry_is_collected_once() {
             (2, 2)
         );
         world.finish(0..2);
+    });
+}
+
+#[test]
+fn a_new_head_of_a_chain_hides_no_entry_from_an_invalidation() {
+    check(|| {
+        let world = World::plain();
+        world.touch(0..1);
+        world.race(|world| world.touch(4..5), |world| world.replace(0..1));
+        world.finish(0..1);
+    });
+}
+
+/// A failed merge is the way to publish a second entry without collecting in between.
+#[test]
+fn an_entry_is_not_reused_while_it_is_on_the_gc_stack() {
+    check(|| {
+        let world = World::plain();
+        world.touch(6..7);
+        world.touch(0..2);
+        world.device.fail_once();
+        let held = world.race(
+            |world| world.request(1..3, Mode::Cached),
+            |world| {
+                world.cache.invalidate(region(6..7));
+                world.cache.evict_one();
+            },
+        );
+        world.cache.collect();
+        // Without its source there was no merge, and the one attempt failed.
+        if let Ok(held) = held {
+            assert_eq!(
+                world.hold(1..3).key(),
+                held.key(),
+                "the new entry was collected"
+            );
+        }
+        world.finish(0..1);
     });
 }

@@ -38,8 +38,11 @@ pub(crate) fn attach(
     }
     let process = Process::current_or_new()?;
     let hooks = (monitor != Monitor::Userfaultfd).then(|| process.start_hooks());
-    let userfaultfd = (monitor != Monitor::Hooks).then(|| process.start_userfaultfd());
     let works = |result: &Option<Result<(), String>>| matches!(result, Some(Ok(())));
+    let mut userfaultfd = (monitor != Monitor::Hooks).then(|| process.start_userfaultfd());
+    if works(&userfaultfd) && !works(&hooks) && !process.observer.kernel.counts_events() {
+        userfaultfd = Some(Err("without hooks it needs Linux 5.15".into()));
+    }
 
     let reason = match (&hooks, &userfaultfd) {
         (Some(Err(why)), None) | (None, Some(Err(why))) => {
@@ -122,6 +125,12 @@ impl Kernel for Linux {
         self.userfaultfd
             .get()
             .is_none_or(userfaultfd::Userfaultfd::has_unread_event)
+    }
+
+    fn counts_events(&self) -> bool {
+        self.userfaultfd
+            .get()
+            .is_some_and(|userfaultfd| userfaultfd.counts_events)
     }
 
     fn hooks_are_intact(&self) -> bool {

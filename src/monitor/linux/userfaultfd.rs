@@ -16,6 +16,7 @@ use crate::monitor::status::USERFAULTFD;
 use crate::{Region, os};
 
 const USER_MODE_ONLY: usize = 1;
+const CLOSE_RANGE_UNSHARE: usize = 2;
 const API_VERSION: u64 = 0xaa;
 const UFFDIO_API: usize = 0xc018_aa3f;
 const UFFDIO_REGISTER: usize = 0xc020_aa00;
@@ -62,6 +63,7 @@ impl Message {
 
 pub(super) struct Userfaultfd {
     fd: Fd,
+    pub(super) counts_events: bool,
     /// For the self-test: [`Self::has_unread_event`] was true when an event was there to be read.
     pub(super) has_shown_unread_event: AtomicBool,
 }
@@ -85,6 +87,7 @@ impl Userfaultfd {
         unsafe { fd.ioctl(UFFDIO_API, &mut [API_VERSION, features, 0]) }?;
         Ok(Self {
             fd,
+            counts_events: kernel_counts_events(),
             has_shown_unread_event: AtomicBool::new(false),
         })
     }
@@ -130,27 +133,31 @@ impl Userfaultfd {
         }
     }
 
-    /// Ends every watch and frees the callers that wait for their events. The descriptor's number
-    /// stays taken, since other threads may still use it.
-    fn shut_down(&self) {
-        // The program has closed it, and the number may be somebody else's by now.
-        // SAFETY: `struct uffdio_writeprotect`, for no pages.
-        let answer = unsafe { self.fd.ioctl(UFFDIO_WRITEPROTECT, &mut [0u64; 3]) };
-        if !matches!(answer, Err(libc::EINVAL | libc::EAGAIN)) {
-            return;
-        }
-        // SAFETY: it makes a descriptor, and puts that in the place of our own.
+    /// Gives the calling thread a descriptor table of its own, with this descriptor alone. A program
+    /// that closes all its descriptors then ends no watch, and the reader cannot come to poll and read
+    /// whatever gets the number next. Before Linux 5.9 this does nothing.
+    fn isolate(&self) {
+        // SAFETY: the second call runs only once the table is this thread's own.
         unsafe {
-            if let Ok(inert) =
-                raw::call(libc::SYS_eventfd2, [0, libc::EFD_CLOEXEC as usize]).map(Fd)
-            {
-                let _ = raw::call(
-                    libc::SYS_dup3,
-                    [inert.0, self.fd.0, libc::O_CLOEXEC as usize],
-                );
+            let above = [self.fd.0 + 1, u32::MAX as usize, CLOSE_RANGE_UNSHARE];
+            if raw::call(libc::SYS_close_range, above).is_ok() && self.fd.0 > 0 {
+                let _ = raw::call(libc::SYS_close_range, [0, self.fd.0 - 1]);
             }
         }
     }
+}
+
+/// Before Linux 5.15 the kernel kept a flag for outstanding events, which reading any one of them cleared.
+fn kernel_counts_events() -> bool {
+    let Ok(system) = nix::sys::utsname::uname() else {
+        return false;
+    };
+    let release = system.release().to_string_lossy();
+    let numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .take(2)
+        .map_while(|number| number.parse::<u32>().ok());
+    numbers.ge([5, 15])
 }
 
 /// Starts the reader, for the life of the process.
@@ -166,9 +173,9 @@ pub(super) fn start_reader(observer: &'static Observer<Linux>) -> io::Result<()>
             &*observer.cast::<Observer<Linux>>()
         };
         if let Some(userfaultfd) = observer.kernel.userfaultfd.get() {
+            userfaultfd.isolate();
             while userfaultfd.await_event() && read_once(observer, userfaultfd) {}
             observer.lose(USERFAULTFD);
-            userfaultfd.shut_down();
         }
         ptr::null_mut()
     }

@@ -9,7 +9,8 @@ use std::mem;
 use super::super::process::Process;
 use super::super::raw;
 use crate::Region;
-use crate::monitor::kernel::Kind;
+use crate::index::state::Change;
+use crate::monitor::kernel::{Kernel, Kind};
 use crate::monitor::observer::{Fresh, Placement};
 
 /// libc's wrappers and their numbers. Hits check the first two, which every peer patches.
@@ -24,6 +25,10 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
     (c"remap_file_pages", libc::SYS_remap_file_pages),
 ];
 
+/// Larger huge pages are multiples of this.
+const HUGE_PAGE: usize = 2 << 20;
+/// How many mappings `shmdt` is assumed to pass over, at most, before it finds its segment.
+const SEGMENT_SEARCH: usize = 16;
 const MADV_DONTNEED_LOCKED: i32 = 24;
 const MADV_GUARD_INSTALL: i32 = 102;
 const DISCARDING_ADVICE: [i32; 6] = [
@@ -54,17 +59,19 @@ pub(super) extern "C" fn dispatch(call: &Call) -> usize {
         return call.run();
     };
     let hook = Hook { process, call };
+    let [first, second, ..] = call.args;
     // The kernel ignores the upper half of the number, and of each `int`.
     match c_long::from(call.number as i32) {
-        libc::SYS_munmap | libc::SYS_remap_file_pages => {
-            hook.unmapping(hook.pages(call.args[0], call.args[1]), || call.run())
+        libc::SYS_munmap => hook.unmapping(hook.pages(first, second), || call.run()),
+        libc::SYS_remap_file_pages => {
+            hook.unmapping(hook.pages(hook.page_start(first), second), || call.run())
         }
         libc::SYS_mmap => hook.mmap(),
         libc::SYS_mremap => hook.mremap(),
         libc::SYS_madvise => hook.madvise(),
         libc::SYS_brk => hook.brk(),
         libc::SYS_shmat => hook.shmat(),
-        libc::SYS_shmdt => hook.unmapping(hook.segment_at(call.args[0]), || call.run()),
+        libc::SYS_shmdt => hook.unmapping(hook.segment_at(first), || call.run()),
         _ => call.run(),
     }
 }
@@ -81,8 +88,12 @@ impl Hook<'_> {
         (pages.addr() == addr && len > 0).then_some(pages)
     }
 
+    fn page_start(&self, addr: usize) -> usize {
+        addr & !(self.process.page_size - 1)
+    }
+
     fn page_end(&self, addr: usize) -> usize {
-        addr.saturating_add(self.process.page_size - 1) & !(self.process.page_size - 1)
+        self.page_start(addr.saturating_add(self.process.page_size - 1))
     }
 
     fn unmapping(&self, pages: Option<Region>, call: impl FnOnce() -> usize) -> usize {
@@ -92,16 +103,28 @@ impl Hook<'_> {
         }
     }
 
-    /// Reports a new mapping whose kind the hook does not know.
+    /// Reports a new mapping that may be of any kind. If it has huge pages, the kernel rounded it up.
     fn mapped_other(&self, pages: Option<Region>) {
-        if let Some(pages) = pages {
-            self.process.observer.mapped(Fresh {
-                pages,
-                private: false,
-                readable: true,
-                placement: Placement::Anywhere,
-            });
+        let Some(pages) = pages else { return };
+        let observer = &self.process.observer;
+        let is_huge = |region: Region| (region.addr() | region.len()).is_multiple_of(HUGE_PAGE);
+        if pages.addr().is_multiple_of(HUGE_PAGE)
+            && let Some(mapping) = observer
+                .kernel
+                .mapping_at(pages.addr())
+                .filter(|mapping| is_huge(mapping.region))
+        {
+            observer.report_unmapped(
+                Region::between(pages.end(), mapping.region.end()),
+                Change::Possible,
+            );
         }
+        observer.mapped(Fresh {
+            pages,
+            private: false,
+            readable: true,
+            placement: Placement::Anywhere,
+        });
     }
 
     fn mmap(&self) -> usize {
@@ -111,22 +134,24 @@ impl Hook<'_> {
         let result = self.unmapping(self.pages(addr, len).filter(|_| replaces), || {
             self.call.run()
         });
-        if let Some(pages) = raw::decode(result)
+        let private = flags as i32 & libc::MAP_TYPE == libc::MAP_PRIVATE
+            && has(libc::MAP_ANONYMOUS)
+            && !has(libc::MAP_HUGETLB);
+        match raw::decode(result)
             .ok()
             .and_then(|start| self.pages(start, len))
         {
-            self.process.observer.mapped(Fresh {
+            Some(pages) if private => self.process.observer.mapped(Fresh {
                 pages,
-                private: flags as i32 & libc::MAP_TYPE == libc::MAP_PRIVATE
-                    && has(libc::MAP_ANONYMOUS)
-                    && !has(libc::MAP_HUGETLB),
+                private,
                 readable: protection as i32 & libc::PROT_READ != 0,
                 placement: if addr == result {
                     Placement::Chosen
                 } else {
                     Placement::Anywhere
                 },
-            });
+            }),
+            pages => self.mapped_other(pages),
         }
         result
     }
@@ -204,10 +229,8 @@ impl Hook<'_> {
 
     fn shmat(&self) -> usize {
         let [id, addr, flags, ..] = self.call.args;
-        let replaced = (flags as i32 & libc::SHM_REMAP != 0).then(|| {
-            let start = addr & !(self.process.page_size - 1);
-            self.pages(start, segment_len(id)?)
-        });
+        let replaced = (flags as i32 & libc::SHM_REMAP != 0)
+            .then(|| self.pages(self.page_start(addr), segment_len(id)?));
         let result = self.unmapping(replaced.flatten(), || self.call.run());
         if let Ok(start) = raw::decode(result) {
             self.mapped_other(segment_len(id).and_then(|len| self.pages(start, len)));
@@ -215,22 +238,19 @@ impl Hook<'_> {
         result
     }
 
-    /// All that `shmdt(addr)` would detach. `mprotect` or `munmap` may have cut the segment into
-    /// several mappings, each at its own offset from `addr`.
+    /// The extent of what `shmdt(addr)` would detach. Other calls may have cut the segment into pieces,
+    /// each at its own offset from `addr`. A piece's inode is the segment's id.
     fn segment_at(&self, addr: usize) -> Option<Region> {
         let maps = self.process.observer.kernel.maps.get()?;
-        let mut pieces = std::iter::successors(maps.area_from(addr), |area| {
+        let piece = std::iter::successors(maps.area_from(addr), |area| {
             maps.area_from(area.region.end())
         })
-        .take_while(|area| {
+        .take(SEGMENT_SEARCH)
+        .find(|area| {
             area.kind == Kind::SystemV && area.region.addr().checked_sub(addr) == Some(area.offset)
-        });
-        let first = pieces.next()?;
-        Some(
-            pieces
-                .filter(|area| area.inode == first.inode)
-                .fold(first.region, |all, area| all.hull(area.region)),
-        )
+        })?;
+        let whole = segment_len(piece.inode as usize).and_then(|len| self.pages(addr, len));
+        Some(whole.map_or(piece.region, |whole| whole.hull(piece.region)))
     }
 }
 

@@ -49,6 +49,12 @@ pub(crate) fn locate() -> Result<Vec<Function>, String> {
     if libc.is_null() {
         return Err("libc.so.6 is not loaded".into());
     }
+    let mut namespace: c_long = 0;
+    // SAFETY: this request writes one `Lmid_t`.
+    unsafe { libc::dlinfo(libc, libc::RTLD_DI_LMID, (&raw mut namespace).cast()) };
+    if namespace != libc::LM_ID_BASE {
+        return Err("this library was loaded with dlmopen, and has a libc of its own".into());
+    }
     let wanted = HOOKED
         .iter()
         .map(|&(name, number)| (name, Some(number)))
