@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use crate::engine::{Books, Engine};
 use crate::error::Cause;
-use crate::index::state::Change;
-use crate::monitor::Listener;
+
 use crate::reaper::Reaper;
 use crate::{
     Access, Builder, EntryInfo, Error, Region, Registrar, Registration, RegistrationMut, Rung,
@@ -210,7 +209,7 @@ impl<R: Registrar> Cache<R> {
     /// It is async-signal-safe and may be called inside `free()`: it does not allocate, lock, wait or
     /// call the registrar. The next miss, [`collect`](Self::collect) or the reaper deregisters.
     pub fn invalidate(&self, region: Region) {
-        self.engine.pages_replaced(region, Change::Certain);
+        self.engine.invalidate(region);
     }
 
     /// Deregisters the least recently used idle registration of this cache's budget, and tells

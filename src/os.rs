@@ -43,10 +43,15 @@ pub(crate) fn default_max_bytes() -> usize {
     .unwrap_or(usize::MAX)
 }
 
+/// The capability counts only in the first user namespace, which maps every id to itself.
 fn exempt_from_memlock() -> bool {
-    field("/proc/self/status", "CapEff:")
-        .and_then(|hex| u64::from_str_radix(&hex, 16).ok())
-        .is_some_and(|capabilities| capabilities & (1 << CAP_IPC_LOCK) != 0)
+    let first_namespace = fs::read_to_string("/proc/self/uid_map").map_or(true, |map| {
+        map.split_whitespace().eq(["0", "0", "4294967295"])
+    });
+    first_namespace
+        && field("/proc/self/status", "CapEff:")
+            .and_then(|hex| u64::from_str_radix(&hex, 16).ok())
+            .is_some_and(|capabilities| capabilities & (1 << CAP_IPC_LOCK) != 0)
 }
 
 fn available_memory() -> Option<usize> {

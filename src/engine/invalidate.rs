@@ -14,6 +14,11 @@ impl Listener for Engine {
 }
 
 impl Engine {
+    pub(crate) fn invalidate(&self, region: Region) {
+        self.watch.distrust(region);
+        self.pages_replaced(region, Change::Certain);
+    }
+
     pub(super) fn invalidate_where(
         &self,
         region: Region,

@@ -21,8 +21,8 @@ impl Liveness {
     }
 
     /// A hold, which keeps `deregister` from being called. `None` from the moment that the pages are
-    /// replaced or invalidated, collected or not, and once the entry is condemned. Merging and
-    /// revocation alone do not refuse it, since other holders may still be using the key.
+    /// replaced or the registration is revoked, collected or not, and once the entry is condemned.
+    /// Merging alone does not refuse it, since other holders may still be using the key.
     ///
     /// It takes no lock. Dropping the hold can call the registrar.
     pub(crate) fn hold(&self) -> Option<Hold> {

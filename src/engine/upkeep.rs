@@ -6,6 +6,7 @@ use super::books::Locked;
 use super::{Engine, Hold, seat};
 use crate::error::Cause;
 use crate::index::EntryRef;
+use crate::index::state::Change;
 use crate::monitor::Gate;
 use crate::revocation::Outcome;
 use crate::sync::Relaxed;
@@ -78,7 +79,8 @@ impl Engine {
         let entry = *hold.entry();
         let engine = Self::of(&entry);
         if let Some(mut ledger) = engine.ledger() {
-            if !entry.state.load().is_invalid() {
+            // Certain, so that a software key refuses new accesses, which could put this off for ever.
+            if !entry.state.invalidate(Change::Certain).is_invalid() {
                 engine.counters.invalidations.bump_shared();
             }
             ledger.revocations.entry(entry).or_default().push(outcome);

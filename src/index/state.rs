@@ -22,7 +22,7 @@ const INVALID: u64 = 1 << 1;
 const PENDING: u64 = 1 << 2;
 /// Dies at its last release.
 const TRANSIENT: u64 = 1 << 3;
-/// Its pages were replaced. `INVALID` alone may just be policy.
+/// Its pages were replaced, or it was revoked. `INVALID` alone may just be policy.
 const GONE: u64 = 1 << 4;
 /// Invalid and unheld, and one thread has taken on deregistering it.
 const CONDEMNED: u64 = 1 << 5;
@@ -319,7 +319,7 @@ impl State {
     }
 
     /// Refuses new holds, from any context, and tells the state before. Whoever finds that valid
-    /// pushes the entry on the GC stack.
+    /// pushes the entry on the GC stack, or retires it.
     #[must_use]
     pub(crate) fn invalidate(&self, change: Change) -> Snapshot {
         let flags = match change {

@@ -158,6 +158,13 @@ impl<K: Kernel> Watch for Attachment<K> {
         }
     }
 
+    /// Without hooks, `SHM_REMAP` ends a watch unseen. With them the knowledge is right, and worth keeping.
+    fn distrust(&self, region: Region) {
+        if !self.sight().hooks {
+            self.observer.mappings.forget(region);
+        }
+    }
+
     fn rung(&self) -> Rung {
         match self.sight() {
             Sight {

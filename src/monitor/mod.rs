@@ -133,6 +133,9 @@ pub(crate) trait Watch: Send + Sync {
     /// Starts watching `pages`, if it can. Publish the entry first.
     fn learn(&self, pages: Region) -> Coverage;
 
+    /// The program says that `region` has changed, perhaps in a way that went unseen. Safe in a hook.
+    fn distrust(&self, _region: Region) {}
+
     fn rung(&self) -> Rung;
 
     fn reason(&self) -> String;
