@@ -1,4 +1,51 @@
 //! A memory-registration cache for RDMA and zero-copy I/O.
+//!
+//! A device can move a buffer without copying only after its pages are pinned and given a key, which
+//! is slow. A [`Cache`] keeps what a [`Registrar`] has registered, hands it out again, and drops it
+//! when the program frees the memory.
+//!
+//! ```
+//! use pincache::{Access, Cache, RegisterError, Registrar, Request};
+//!
+//! struct Card;
+//!
+//! impl Registrar for Card {
+//!     type Handle = u32;
+//!
+//!     fn register(&self, request: &Request<'_>) -> Result<u32, RegisterError> {
+//!         println!("pinning {}", request.region());
+//!         Ok(42)
+//!     }
+//!
+//!     fn deregister(&self, _key: u32) -> std::io::Result<()> {
+//!         Ok(())
+//!     }
+//! }
+//!
+//! let cache = Cache::builder().max_bytes(1 << 30).build(Card)?;
+//! let buffer = vec![0u8; 1 << 20];
+//! let registration = cache.register(&buffer, Access::LOCAL_READ)?;
+//! assert_eq!(*registration.handle(), 42);
+//! # Ok::<(), pincache::Error>(())
+//! ```
+//!
+//! [`Builder`] has the settings, and [`backend`] has ready-made registrars.
+//!
+//! # Consistency
+//!
+//! A request made after pages were replaced never gets a registration of the old pages, as far as the
+//! cache's [`Rung`] sees, and what cannot be watched is not cached. A [`Registration`] stays valid
+//! until it is dropped, whatever happens to the cache. Each is deregistered exactly once, and never
+//! from inside `free()`. A request fails for lack of room only when nothing is left to evict.
+//!
+//! By default the first cache patches glibc's memory calls and starts a userfaultfd reader, both for
+//! the life of the process. [`Monitor`] has the alternatives.
+//!
+//! # Performance
+//!
+//! A hit and its release are two atomic swaps on memory of the calling thread's own, with no lock and
+//! no system call. Misses take a lock, but not while the registrar runs. Neither depends on the size
+//! of a region or on the number of regions.
 
 // The models leave out the real system, and with it the users of some items.
 #![cfg_attr(pincache_loom, allow(dead_code))]
@@ -37,3 +84,9 @@ pub use registration::{Registration, RegistrationMut};
 pub use revocation::Revocation;
 pub use settings::Builder;
 pub use stats::{EntryInfo, EntryStatus, Stats, Usage};
+
+/// Runs the manual's examples as tests.
+#[cfg(all(doctest, feature = "mlock"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/embedding-rust.md")]
+struct Manual;

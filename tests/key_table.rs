@@ -362,3 +362,13 @@ proptest! {
         prop_assert_eq!(round_trip.segments().next(), Some(Region::new(local, 1)));
     }
 }
+
+#[test]
+fn a_peer_that_never_pauses_cannot_put_off_a_revocation() {
+    let ((table, cache), memory) = (cached_table(Addressing::Offset), Mapping::new(1));
+    let registration = expose(&cache, memory.all());
+    let key = registration.handle().value();
+    let _under_way = table.grant(key, 0, 8, Write).unwrap();
+    let _revocation = registration.revoke();
+    assert_eq!(table.grant(key, 0, 8, Write).err(), Some(UnknownKey));
+}
