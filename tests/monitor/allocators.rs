@@ -23,8 +23,9 @@ fn stale_transfers(cache: &TestCache, purge: &Purge) -> usize {
             cache.warm(block.part(offset, 64));
         }
     };
-    for len in [3 << 10, 48 << 10, 256 << 10, 5 << 20, 40 << 20] {
-        for _ in 0..4 {
+    let lengths = [3 << 10, 48 << 10, 256 << 10, 5 << 20, 40 << 20];
+    for len in lengths.into_iter().take(scaled(5).max(4)) {
+        for _ in 0..scaled(4).max(2) {
             let mut blocks: Vec<_> = (0..6).map(|_| Block::new(Source::Malloc, len)).collect();
             blocks.iter().for_each(&mut check);
             for new_len in [2 * len, len / 4] {

@@ -16,19 +16,18 @@ fn statics_the_stack_and_the_heap_are_cached() {
     on_rungs(&WATCHING, |stage| {
         let cache = stage.cache();
         let (stack, heap) = ([0_u64; 1024], vec![0_u64; 1024]);
-        for region in [
-            Region::of(&ZEROED),
-            Region::of(&INITIALISED),
-            Region::of(&stack),
-            Region::of(&heap),
-        ] {
+        for region in [Region::of(&stack), Region::of(&heap)] {
             cache.warm(region);
         }
-        if cache.backend().pins() {
-            assert!(
-                cache.transfers(Region::of(&ZEROED), 2)
-                    && cache.transfers(Region::of(&INITIALISED), 3)
-            );
+        // Initialised data lies in the program's file, and so may the first zeroed page.
+        let mut statics = vec![Region::of(&ZEROED[2048..]), Region::of(&INITIALISED)];
+        if !stage.has_hooks() && process::kernel_version() < (6, 7) {
+            skip("this kernel's userfaultfd cannot watch initialised data");
+            statics.pop();
+        }
+        for region in statics {
+            cache.warm(region);
+            assert!(!cache.pins(region) || cache.transfers(region, 2));
         }
         cache.finish();
     });
@@ -110,7 +109,7 @@ fn file_memory_is_not_cached_because_it_can_be_cut_unseen() {
             assert!(cache.is_fresh(memory.all(), old));
             // The control: this is the risk that the setting takes.
             assert!(!trusting.is_fresh(memory.all(), trusted));
-            assert!(!trusting.backend().pins() || !trusting.transfers(memory.all(), 2));
+            assert!(!trusting.pins(memory.all()) || !trusting.transfers(memory.all(), 2));
         }
     });
 }

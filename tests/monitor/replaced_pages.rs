@@ -158,7 +158,7 @@ fn control_with_no_monitor_every_operation_leaves_a_stale_key() {
                 let (cache, buffer) = (trial.cache, trial.buffer());
                 let old = cache.prime(buffer);
                 trial.replace(span);
-                let bytes_tell = cache.backend().pins() && !trial.operation.is(Trait::Lazy);
+                let bytes_tell = cache.pins(buffer) && !trial.operation.is(Trait::Lazy);
                 let noticed =
                     cache.is_fresh(buffer, old) || (bytes_tell && cache.transfers(buffer, 2));
                 !noticed

@@ -79,7 +79,7 @@ fn part(allocation: Region, offset: usize) -> Region {
 
 #[test]
 fn the_whole_allocation_is_registered_and_the_backend_is_told_the_device() {
-    isolated(|| {
+    rungs::on_top_rung(|_| {
         for builder in [unlimited(), Cache::builder()] {
             let device = SimulatedDevice::new();
             let (cache, allocation) = (device.cache(builder), device.allocate(0, 4 * MIB));

@@ -120,7 +120,7 @@ fn safe_requests_refuse_remote_rights() {
 
 #[test]
 fn a_read_only_mapping_is_never_widened_to_write() {
-    isolated(|| {
+    rungs::on_top_rung(|stage| {
         let memory = Mapping::new(4);
         // SAFETY: the pages are the mapping's.
         let protected =
@@ -135,7 +135,7 @@ fn a_read_only_mapping_is_never_widened_to_write() {
                 Ok(())
             }
         });
-        let cache = Cache::builder().build(like_a_card).unwrap();
+        let cache = stage.build(Cache::builder(), like_a_card);
 
         drop(cache.hold_with(memory.span(0, 2), Access::LOCAL_WRITE));
         assert_eq!(cache.hold(memory.span(2, 2)).access(), Access::LOCAL_READ);

@@ -17,6 +17,8 @@ type BeforeDeregister = Box<dyn Fn() -> io::Result<()> + Send + Sync>;
 pub struct Backend {
     ledger: Ledger,
     ring: Option<Ring>,
+    /// Whether memory that the kernel cannot pin is only counted.
+    lenient: bool,
     keys: usize,
     before_register: BeforeRegister,
     before_deregister: BeforeDeregister,
@@ -29,12 +31,19 @@ pub struct Key {
     pin: Option<FixedBuffer>,
 }
 
+impl Key {
+    pub fn is_pinned(&self) -> bool {
+        self.pin.is_some()
+    }
+}
+
 impl Backend {
     /// Pins nothing.
     pub fn counting() -> Self {
         Self {
             ledger: Ledger::default(),
             ring: None,
+            lenient: false,
             keys: usize::MAX,
             before_register: Box::new(|_| Ok(())),
             before_deregister: Box::new(|| Ok(())),
@@ -52,7 +61,10 @@ impl Backend {
 
     /// For tests that still mean something when only the registrations are counted.
     pub fn pinning_if_possible() -> Self {
-        Self::pinning().unwrap_or_else(Self::counting)
+        Self {
+            lenient: true,
+            ..Self::pinning().unwrap_or_else(Self::counting)
+        }
     }
 
     pub fn pins(&self) -> bool {
@@ -119,6 +131,23 @@ impl Backend {
         ring.sends(key.pin.as_ref().unwrap(), region, stamp)
     }
 
+    fn pin(&self, request: &Request<'_>) -> Result<Option<FixedBuffer>, RegisterError> {
+        use io::ErrorKind::{InvalidInput, Unsupported};
+        match self
+            .ring
+            .as_ref()
+            .map(|ring| ring.buffers.register(request))
+        {
+            // Before Linux 6.5, io_uring refuses most memory that is backed by a file.
+            Some(Err(RegisterError::Failed(error)))
+                if self.lenient && matches!(error.kind(), InvalidInput | Unsupported) =>
+            {
+                Ok(None)
+            }
+            attempt => attempt.transpose(),
+        }
+    }
+
     fn unpin(&self, pin: Option<FixedBuffer>) {
         if let Some((ring, pin)) = self.ring.as_ref().zip(pin) {
             let result = ring.buffers.deregister(pin);
@@ -136,11 +165,7 @@ impl Registrar for Backend {
     fn register(&self, request: &Request<'_>) -> Result<Key, RegisterError> {
         self.ledger.books().calls += 1;
         (self.before_register)(request)?;
-        let pin = self
-            .ring
-            .as_ref()
-            .map(|ring| ring.buffers.register(request))
-            .transpose()?;
+        let pin = self.pin(request)?;
         match self.ledger.enter(request, self.keys) {
             Some(serial) => Ok(Key { serial, pin }),
             None => {

@@ -8,6 +8,7 @@
 //! | `PINTEST_RUNNER` | the emulator that starts child processes, with its arguments | |
 //! | `PINTEST_SEED` | seed of the randomised tests | 1 |
 //! | `PINTEST_SANITIZED` | `true` when a sanitizer has replaced `malloc` | `false` |
+//! | `PINTEST_NO_HOOKS` | `true` puts userfaultfd alone in place of the top rung | `false` |
 //! | `PINTEST_SOAK_SECONDS` | length of the soak | 4 |
 
 // Each test binary uses a part of this module.

@@ -67,8 +67,14 @@ pub trait Requests {
     fn is_fresh(&self, region: Region, old: u64) -> bool {
         fill(region, !old);
         let held = self.hold(region);
-        let (backend, key) = (self.backend(), held.handle());
-        key.serial != old && (!backend.pins() || backend.sends(key, region, !old))
+        let key = held.handle();
+        key.serial != old && (!key.is_pinned() || self.backend().sends(key, region, !old))
+    }
+
+    /// Whether `transfers` can be used here.
+    #[track_caller]
+    fn pins(&self, region: Region) -> bool {
+        self.hold(region).handle().is_pinned()
     }
 
     /// Writes `stamp` to a region and sends it through a real pin. False means a stale key.

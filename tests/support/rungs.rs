@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use pincache::{Builder, Cache, Monitor, Rung};
 
-use super::{Backend, Child, TestCache, required, seccomp};
+use super::{Backend, Child, TestCache, knob, required, seccomp, skip};
 
 /// The rungs on which the library watches memory itself.
 pub const WATCHING: [Rung; 3] = [Rung::HooksAndUserfaultfd, Rung::Userfaultfd, Rung::Hooks];
@@ -34,6 +34,14 @@ pub fn on_top_rung(body: impl Fn(Stage)) {
 impl Stage {
     /// Blocks whatever `auto` would prefer to `rung`. `None` means that the test is skipped.
     pub fn reach(rung: Rung) -> Option<Self> {
+        let rung = match (rung, knob("NO_HOOKS", false)) {
+            (Rung::HooksAndUserfaultfd, true) => Rung::Userfaultfd,
+            (Rung::Hooks, true) => {
+                skip("PINTEST_NO_HOOKS is set");
+                return None;
+            }
+            _ => rung,
+        };
         let userfaultfd = open_userfaultfd();
         if WITH_USERFAULTFD.contains(&rung) {
             required("userfaultfd", userfaultfd)?;
