@@ -1,0 +1,27 @@
+# Checks that are too slow for every change. `make test-deep` takes about half an hour on 2 cores.
+
+SOAK_SECONDS ?= 600
+CHAOS_SEEDS ?= 20
+
+DEEP_PARTS := test-asan test-tsan test-aarch64 test-chaos test-soak
+.PHONY: test-deep $(DEEP_PARTS)
+
+test-deep: $(DEEP_PARTS)
+
+test-asan:
+	tests/deep/sanitize.sh address
+
+test-tsan:
+	tests/deep/sanitize.sh thread
+
+test-aarch64:
+	tests/deep/aarch64.sh
+
+test-chaos:
+	for seed in $$(seq $(CHAOS_SEEDS)); do \
+	    echo "PINTEST_SEED=$$seed"; \
+	    PINTEST_SEED=$$seed cargo test --quiet --package pincache --test stress chaos:: || exit; \
+	done
+
+test-soak:
+	PINTEST_SOAK_SECONDS=$(SOAK_SECONDS) cargo test --package pincache --test stress soak:: -- --nocapture
