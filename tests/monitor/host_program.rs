@@ -144,6 +144,65 @@ fn adjacent_mappings_still_merge() {
     });
 }
 
+#[test]
+fn pages_mapped_over_a_watched_mapping_merge_with_it() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        let count = scaled(2000).max(200);
+        let (cache, memory) = (stage.cache(), Mapping::for_buffers(count));
+        cache.prime(memory.buffer(0));
+        let before = process::mapping_count();
+        for index in 1..count {
+            // The same flags as the mapping has, or the kernel would not merge them anyway.
+            let flags = libc::MAP_FIXED | libc::MAP_NORESERVE;
+            Route::Wrapper
+                .map_anonymous(memory.buffer(index), flags)
+                .unwrap();
+            fill(memory.buffer(index), 1);
+            if index == 1 {
+                // A miss elsewhere must not make the library forget this mapping.
+                cache.use_once(Mapping::new(1).all());
+            }
+        }
+        assert!(process::mapping_count() <= before + 10);
+        let (whole, moved) = (memory.all(), Mapping::for_buffers(count));
+        let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
+        let args = [
+            whole.addr(),
+            whole.len(),
+            whole.len(),
+            flags,
+            moved.all().addr(),
+        ];
+        Route::Wrapper.call(libc::SYS_mremap, &args).unwrap();
+    });
+}
+
+#[test]
+fn a_reservation_that_is_committed_step_by_step_stays_in_one_piece() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        let steps = scaled(5000).max(200);
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let memory = Mapping::new(16 * steps);
+        memory.protect(libc::PROT_NONE);
+        let before = process::mapping_count();
+        for step in 0..steps {
+            let committed = memory.span(16 * step, 16);
+            // SAFETY: the pages are the mapping's.
+            let result = unsafe {
+                libc::mprotect(
+                    committed.addr() as _,
+                    committed.len(),
+                    libc::PROT_READ | libc::PROT_WRITE,
+                )
+            };
+            assert_eq!(result, 0);
+            cache.prime(memory.span(16 * step, 1));
+        }
+        let gained = process::mapping_count().saturating_sub(before);
+        assert!(gained <= 50, "{gained} more mappings");
+    });
+}
+
 /// Without hooks, new memory is not watched before its first touch, so it never merges.
 #[test]
 fn on_userfaultfd_alone_watching_stops_well_short_of_the_kernels_limit() {

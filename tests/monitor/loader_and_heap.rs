@@ -60,7 +60,10 @@ fn detaching_a_segment() {
         for route in [Route::Wrapper, Route::Syscall] {
             let memory = Mapping::new(8);
             attach_segment(route, memory.all()).unwrap();
-            // `shmdt` names only the start of the segment.
+            // `shmdt` names only the start, and also takes the part beyond other mappings.
+            route
+                .map_anonymous(memory.span(2, 1), libc::MAP_FIXED)
+                .unwrap();
             let buffer = memory.span(5, 2);
             let old = cache.use_once(buffer);
             if cache.use_once(buffer) != old {
@@ -68,9 +71,26 @@ fn detaching_a_segment() {
                 return skip("this kernel's userfaultfd cannot watch System V memory");
             }
             route.call(libc::SYS_shmdt, &[memory.all().addr()]).unwrap();
-            refill(memory.all()).unwrap();
+            refill(buffer).unwrap();
             assert_eq!(cache.is_fresh(buffer, old), noticed, "{route:?}");
         }
+    });
+}
+
+#[test]
+fn without_hooks_invalidate_makes_up_for_an_unseen_segment() {
+    on_rungs(&[Rung::Userfaultfd], |stage| {
+        let (cache, memory) = (stage.cache(), Mapping::new(4));
+        cache.prime(memory.all());
+        attach_segment(Route::Wrapper, memory.all()).unwrap();
+        cache.invalidate(memory.all());
+        // The segment is not watched, so this sends no event.
+        memory.unmap(memory.all());
+        refill(memory.all()).unwrap();
+
+        let old = cache.prime(memory.all());
+        memory.discard(memory.all());
+        assert!(cache.is_fresh(memory.all(), old));
     });
 }
 

@@ -9,6 +9,7 @@ mod support;
 
 mod address_reuse;
 mod allocators;
+mod descriptors;
 mod forking;
 mod host_program;
 mod kinds_of_memory;

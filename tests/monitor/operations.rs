@@ -230,6 +230,16 @@ pub const OPERATIONS: &[Operation] = &[
             )
         },
     ),
+    Operation::new(
+        "remap_file_pages at an uneven address",
+        &[NoEvent, NeedsFile, LeavesShared, Optional],
+        |route, part| {
+            route.call(
+                libc::SYS_remap_file_pages,
+                &[part.addr() + 8, part.len(), 0, MAPPING_PAGES],
+            )
+        },
+    ),
     Operation::new("process_madvise", &[Optional], |route, part| {
         let this_process = route.call(libc::SYS_pidfd_open, &[std::process::id() as _])?;
         let iovec = [part.addr(), part.len()];

@@ -119,3 +119,26 @@ fn caches_come_and_go_while_others_evict_from_them() {
         });
     });
 }
+
+#[test]
+fn a_budget_with_an_idle_timeout_needs_a_reaper_in_every_cache() {
+    let budget = counting(
+        unlimited()
+            .reaper(true)
+            .idle_timeout(Some(Duration::from_millis(20))),
+    )
+    .budget();
+    let without_reaper = quiet().budget(&budget).build(Backend::counting());
+    expect_error(
+        without_reaper,
+        ErrorKind::InvalidSetting,
+        &["idle_timeout", "reaper"],
+    );
+
+    let (cache, memory) = (
+        counting(quiet().reaper(true).budget(&budget)),
+        Mapping::new(1),
+    );
+    cache.use_once(memory.all());
+    eventually("the entry expires", || cache.ledger().live_count() == 0);
+}

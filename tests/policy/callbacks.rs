@@ -139,3 +139,33 @@ fn a_backend_may_release_a_guard() {
         cache.finish();
     });
 }
+
+#[test]
+fn a_backends_error_may_release_a_guard_when_it_is_dropped() {
+    #[derive(Debug, thiserror::Error)]
+    #[error("out of keys")]
+    struct Owning {
+        _guard: Held,
+    }
+
+    isolated(|| {
+        let parked = Arc::new(Mutex::new(None));
+        let to_wrap = parked.clone();
+        let backend =
+            Backend::counting().on_register(move |_| match to_wrap.lock().unwrap().take() {
+                Some(_guard) => Err(std::io::Error::new(
+                    std::io::ErrorKind::OutOfMemory,
+                    Owning { _guard },
+                )),
+                None => Ok(()),
+            });
+        let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::for_buffers(3));
+        cache.use_once(memory.buffer(0));
+        let guard = cache.hold_as(memory.buffer(1), pincache::Mode::Bypass);
+        *parked.lock().unwrap() = Some(guard);
+        // The cache evicts and retries, so it is the one that drops the error.
+        cache.use_once(memory.buffer(2));
+        assert!(!cache.ledger().is_live(2));
+        cache.finish();
+    });
+}

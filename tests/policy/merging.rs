@@ -158,3 +158,12 @@ fn a_source_invalidated_during_the_merge_takes_the_merged_entry_with_it() {
         cache.finish();
     });
 }
+
+#[test]
+fn a_merged_range_that_could_not_be_cached_is_not_pinned() {
+    let cache = counting(quiet().max_bytes(pages(8)).hard_max_bytes(pages(12)));
+    let memory = Mapping::new(7);
+    let _held = cache.hold(memory.span(0, 5));
+    cache.warm(memory.span(4, 3));
+    assert_eq!(cache.ledger().books().registered_bytes, pages(5 + 3));
+}

@@ -206,3 +206,19 @@ fn contradictory_settings_are_named() {
         );
     }
 }
+
+#[test]
+fn code_wins_over_a_variable_that_contradicts_it() {
+    let child = Child::new("environment")
+        .env("PINCACHE_MAX_BYTES", "2M")
+        .env("PINCACHE_IDLE_TIMEOUT", "1s");
+    child.run(|| {
+        let cache = counting(quiet().hard_max_bytes(1 << 20));
+        cache.warm(imaginary(1 << 20));
+        expect_error(
+            cache.try_hold(imaginary(2 << 20)),
+            ErrorKind::Exhausted,
+            &[],
+        );
+    });
+}

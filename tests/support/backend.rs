@@ -164,7 +164,10 @@ impl Registrar for Backend {
 
     fn register(&self, request: &Request<'_>) -> Result<Key, RegisterError> {
         self.ledger.books().calls += 1;
-        (self.before_register)(request)?;
+        (self.before_register)(request).map_err(|error| match error.raw_os_error() {
+            None if error.kind() == io::ErrorKind::OutOfMemory => RegisterError::Exhausted(error),
+            _ => error.into(),
+        })?;
         let pin = self.pin(request)?;
         match self.ledger.enter(request, self.keys) {
             Some(serial) => Ok(Key { serial, pin }),
