@@ -3,6 +3,7 @@
 #![cfg(feature = "verbs")]
 
 use std::ffi::{CStr, c_char, c_void};
+use std::io::Write;
 use std::process::Command;
 use std::ptr;
 use std::sync::OnceLock;
@@ -23,7 +24,12 @@ fn stand_in() -> Option<&'static Library> {
                 std::env::var("CI").as_deref() != Ok("true"),
                 "CI must install libibverbs-dev"
             );
-            eprintln!("skipped: infiniband/verbs.h is not installed");
+            // Unlike `eprintln!`, this is not swallowed by the test harness.
+            writeln!(
+                std::io::stderr(),
+                "skipped: infiniband/verbs.h is not installed"
+            )
+            .unwrap();
             return None;
         }
         let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/verbs_stand_in.so");

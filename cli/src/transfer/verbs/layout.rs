@@ -60,7 +60,12 @@ fn declarations_match_the_header() {
             std::env::var("CI").as_deref() != Ok("true"),
             "CI must install libibverbs-dev"
         );
-        eprintln!("skipped: infiniband/verbs.h is not installed");
+        // Unlike `eprintln!`, this is not swallowed by the test harness.
+        writeln!(
+            std::io::stderr(),
+            "skipped: infiniband/verbs.h is not installed"
+        )
+        .unwrap();
         return;
     }
     let offsets = offsets! {
