@@ -95,7 +95,9 @@ suite_memlock() {
 }
 
 monitor_tests_pass() {
-    exits_with 0 env CI=true PINTEST_SCALE=0.002 "$stage/monitor-tests" && grep 'test result: ok. [1-9]' "$output"
+    exits_with 0 env CI=true PINTEST_SCALE=0.002 "$stage/monitor-tests" || return 1
+    sed -n 's/.*skipped: [^ ]*: \([^(]*\).*/skipped \1/p' "$output" | sort -u
+    grep 'test result: ok. [1-9]' "$output"
 }
 
 suite_monitors() {
