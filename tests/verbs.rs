@@ -25,11 +25,8 @@ fn stand_in() -> Option<&'static Library> {
                 "CI must install libibverbs-dev"
             );
             // Unlike `eprintln!`, this is not swallowed by the test harness.
-            writeln!(
-                std::io::stderr(),
-                "skipped: infiniband/verbs.h is not installed"
-            )
-            .unwrap();
+            let notice = b"skipped: infiniband/verbs.h is not installed\n";
+            std::io::stderr().write_all(notice).unwrap();
             return None;
         }
         let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/verbs_stand_in.so");

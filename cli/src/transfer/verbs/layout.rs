@@ -61,11 +61,8 @@ fn declarations_match_the_header() {
             "CI must install libibverbs-dev"
         );
         // Unlike `eprintln!`, this is not swallowed by the test harness.
-        writeln!(
-            std::io::stderr(),
-            "skipped: infiniband/verbs.h is not installed"
-        )
-        .unwrap();
+        let notice = b"skipped: infiniband/verbs.h is not installed\n";
+        std::io::stderr().write_all(notice).unwrap();
         return;
     }
     let offsets = offsets! {
