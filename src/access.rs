@@ -16,7 +16,7 @@ use std::ops::{BitOr, BitOrAssign};
 /// assert_eq!(Access::from_bits(3), Some(access));
 /// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Access(u32);
+pub struct Access(u16);
 
 impl Access {
     /// The device may read the memory for local operations. Every registration has this right.
@@ -30,17 +30,23 @@ impl Access {
     /// A peer that has the key may run atomic operations on the memory.
     pub const REMOTE_ATOMIC: Self = Self(8);
     /// An attribute: the device may reorder its writes.
-    pub const RELAXED_ORDERING: Self = Self(1 << 20);
+    pub const RELAXED_ORDERING: Self = Self(16);
 
-    const REMOTE: u32 = Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0;
-    const ATTRIBUTES: u32 = Self::RELAXED_ORDERING.0;
-    const KNOWN: u32 = Self::LOCAL_WRITE.0 | Self::REMOTE | Self::ATTRIBUTES;
+    const REMOTE: u16 = Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0;
+    const ATTRIBUTES: u16 = Self::RELAXED_ORDERING.0;
+    const RIGHTS: u16 = Self::LOCAL_WRITE.0 | Self::REMOTE;
+    /// libibverbs keeps its attributes this much higher than an entry has room for.
+    const ATTRIBUTE_SHIFT: u32 = 16;
 
     /// The set with these bits, or `None` if one of them is unknown.
     #[inline]
     pub const fn from_bits(bits: u32) -> Option<Self> {
-        if bits & !Self::KNOWN == 0 {
-            Some(Self(bits))
+        let access = Self(
+            (bits as u16 & Self::RIGHTS)
+                | ((bits >> Self::ATTRIBUTE_SHIFT) as u16 & Self::ATTRIBUTES),
+        );
+        if access.bits() == bits {
+            Some(access)
         } else {
             None
         }
@@ -49,7 +55,8 @@ impl Access {
     /// The bits of this set.
     #[inline]
     pub const fn bits(self) -> u32 {
-        self.0
+        (self.0 & Self::RIGHTS) as u32
+            | ((self.0 & Self::ATTRIBUTES) as u32) << Self::ATTRIBUTE_SHIFT
     }
 
     /// Whether all of `other` is in this set.
@@ -66,8 +73,12 @@ impl Access {
     }
 
     #[inline(always)]
-    pub(crate) const fn from_stored(bits: u32) -> Self {
-        Self(bits)
+    pub(crate) const fn from_stored(stored: u16) -> Self {
+        Self(stored)
+    }
+
+    pub(crate) const fn stored(self) -> u16 {
+        self.0
     }
 
     /// Whether a registration with this access can answer a request for `wanted`.

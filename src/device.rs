@@ -24,7 +24,8 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// The allocation that occupies `region` on `device`. No later allocation may have this `id`.
+    /// The allocation that occupies `region` on `device`, an ordinal below 65,536. No later allocation
+    /// may have this `id`.
     pub const fn new(region: Region, id: u64, device: u32) -> Self {
         Self { region, id, device }
     }

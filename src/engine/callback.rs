@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::{Engine, seat};
 use crate::error::Cause;
-use crate::index::entry::HandleWord;
+use crate::index::entry::{HandleWord, Identity};
 use crate::index::{Entry, EntryRef};
-use crate::{Allocation, Error, RegisterError, Registrar, Request};
+use crate::{Error, Region, RegisterError, Registrar, Request};
 
 /// A [`Registrar`] whose handles are packed into a word.
 pub(crate) trait Backend: Send + Sync {
@@ -96,11 +96,28 @@ impl Engine {
         guarded(|| unsafe { self.backend.unpin(word) })?
     }
 
-    pub(super) fn allocation_at(&self, addr: usize) -> Result<Option<Allocation>, Error> {
+    /// The extent and identity of the device allocation at `addr`, if there is one.
+    #[inline]
+    pub(super) fn allocation_at(&self, addr: usize) -> Result<Option<(Region, Identity)>, Error> {
         let Some(devices) = &self.policy.devices else {
             return Ok(None);
         };
-        let answer = guarded(|| devices.allocation_at(addr)).and_then(|answer| answer);
-        answer.map_err(|error| Cause::DeviceQuery(addr, error).into())
+        let query = || -> io::Result<_> {
+            let Some(allocation) = guarded(|| devices.allocation_at(addr))?? else {
+                return Ok(None);
+            };
+            let device = allocation
+                .device()
+                .try_into()
+                .map_err(|_| io::Error::other("the device's ordinal is above 65535"))?;
+            Ok(Some((
+                allocation.region(),
+                Identity {
+                    device,
+                    id: allocation.id(),
+                },
+            )))
+        };
+        query().map_err(|error| Cause::DeviceQuery(addr, error).into())
     }
 }

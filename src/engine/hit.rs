@@ -134,7 +134,9 @@ impl Engine {
         // Asked before the hold, so that a freed allocation is not counted as unmapped while held.
         let identity = entry.identity();
         if identity.is_some() {
-            let current = Key::identity_of(self.allocation_at(region.addr())?);
+            let current = self
+                .allocation_at(region.addr())?
+                .map(|(_, identity)| identity);
             if identity != current {
                 // The first byte: an old allocation's entries all have it, and no live neighbour does.
                 let first_byte = Region::new(region.addr(), 1);

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use crossbeam_utils::CachePadded;
 
 use crate::index::{Entry, EntryRef};
-use crate::sync::Counter;
+use crate::sync::{Counter, Relaxed};
 
 const LISTS: u64 = 64;
 const TICKS_PER_TURNOVER: usize = 16;
@@ -24,9 +24,9 @@ impl Clock {
     /// Writes at most once in a tick, so in the steady state an entry's line stays shared.
     #[inline(always)]
     pub(super) fn stamp(&self, entry: &Entry) {
-        let now = self.0.get();
-        if entry.used.get() != now {
-            entry.used.set(now);
+        let now = self.0.get() as u32;
+        if entry.used.load(Relaxed) != now {
+            entry.used.store(now, Relaxed);
         }
     }
 }
@@ -110,12 +110,11 @@ impl Lru {
             self.tick();
         }
         self.pushes_this_tick += 1;
-        entry.used.set(self.now());
+        self.clock.stamp(&entry);
         self.file(entry, self.now());
     }
 
     fn file(&mut self, entry: EntryRef, tick: u64) {
-        entry.filed.set(tick);
         let list = self.list(tick);
         list.join(list.newest, Some(entry));
         list.join(Some(entry), None);
@@ -123,9 +122,22 @@ impl Lru {
     }
 
     pub(super) fn remove(&mut self, entry: EntryRef) {
-        let list = self.list(entry.filed.get().max(self.oldest_tick));
-        list.join(entry.older.get(), entry.newer.get());
+        let (older, newer) = (entry.older.get(), entry.newer.get());
+        // Its list matters only if it is at an end, and then the search starts where that is likely.
+        let mut ticks = self.oldest_tick..self.now() + 1;
+        let tick = match (older, newer) {
+            (None, _) => ticks.find(|tick| self.list(*tick).oldest == Some(entry)),
+            (_, None) => ticks.rfind(|tick| self.list(*tick).newest == Some(entry)),
+            _ => None,
+        };
+        self.list(tick.unwrap_or_default()).join(older, newer);
         self.len -= 1;
+    }
+
+    /// The tick in which `entry` was last used.
+    pub(super) fn last_use(&self, entry: &Entry) -> u64 {
+        let age = (self.now() as u32).wrapping_sub(entry.used.load(Relaxed));
+        self.now().saturating_sub(age.into())
     }
 
     /// The least recently used entry. It stays on the list.
@@ -135,7 +147,7 @@ impl Lru {
                 self.oldest_tick += 1;
                 continue;
             };
-            let used = entry.used.get().min(self.now());
+            let used = self.last_use(&entry);
             if used <= self.oldest_tick {
                 return Some(entry);
             }

@@ -80,18 +80,18 @@ impl Engine {
         access: Access,
         mode: Mode,
     ) -> Result<Key, Error> {
-        let Some(allocation) = self.allocation_at(asked.addr())? else {
+        let Some((whole, identity)) = self.allocation_at(asked.addr())? else {
             return Ok(Key {
                 region: pages,
                 access,
                 identity: None,
             });
         };
-        let whole = allocation.region();
+
         if !whole.covers(asked) || whole.len() > MAX_LEN {
             return Err(Cause::OutsideAllocation(asked, whole).into());
         }
-        let identity = Key::identity_of(Some(allocation));
+        let identity = Some(identity);
         self.invalidate_where(whole, Change::Certain, |entry| entry.identity() != identity);
         Ok(Key {
             region: if mode == Mode::Bypass { asked } else { whole },

@@ -64,10 +64,8 @@ impl Engine {
 
     pub(crate) fn evict_unused_since(&self, tick: u64) {
         let mut ledger = self.books.lock();
-        while let Some(oldest) = ledger
-            .lru
-            .oldest()
-            .filter(|oldest| oldest.used.get() <= tick)
+        while let Some(oldest) = ledger.lru.oldest()
+            && ledger.lru.last_use(&oldest) <= tick
         {
             ledger.try_evict(oldest);
         }

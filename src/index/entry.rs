@@ -18,26 +18,29 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic as plain;
 
 use super::state::{Life, State};
-use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Counter, Relaxed, RuledCell};
-use crate::{Access, Allocation, Memory, Region};
+use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Relaxed, RuledCell};
+use crate::{Access, Memory, Region};
 
 /// A registrar's handle, or a pointer to it if it is larger.
 pub(crate) type HandleWord = MaybeUninit<*mut ()>;
+
+/// What tells a device allocation from all others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub(crate) device: u16,
+    pub(crate) id: u64,
+}
 
 /// What an entry stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Key {
     pub(crate) region: Region,
     pub(crate) access: Access,
-    /// The device and id of its allocation, for device memory.
-    pub(crate) identity: Option<(u32, u64)>,
+    /// `None` for host memory.
+    pub(crate) identity: Option<Identity>,
 }
 
 impl Key {
-    pub(crate) fn identity_of(allocation: Option<Allocation>) -> Option<(u32, u64)> {
-        allocation.map(|allocation| (allocation.device(), allocation.id()))
-    }
-
     /// Whether a registration with this key makes one with `other` unnecessary.
     pub(crate) fn serves(self, other: Self) -> bool {
         self.region.covers(other.region)
@@ -47,16 +50,17 @@ impl Key {
 }
 
 /// The fields that a hit and its release touch come first, to share a cache line.
-#[repr(C)]
+#[repr(C, align(32))]
 pub(crate) struct Entry {
     pub(crate) state: State,
     start: AtomicUsize,
     end: AtomicUsize,
-    access: plain::AtomicU32,
-    device: plain::AtomicU32,
+    access: plain::AtomicU16,
+    device: plain::AtomicU16,
+    /// The low half of the LRU clock's reading at the last release.
+    pub(crate) used: plain::AtomicU32,
     pub(crate) handle: RuledCell<HandleWord>,
-    /// The LRU clock's reading at the last release.
-    pub(crate) used: Counter,
+
     /// Whatever the tree's user gave to the writer. It never changes.
     pub(crate) owner: *const (),
     pub(super) next_in_chain: AtomicPtr<()>,
@@ -64,10 +68,15 @@ pub(crate) struct Entry {
     pub(super) next_in_gc: RuledCell<Option<EntryRef>>,
     pub(crate) older: RuledCell<Option<EntryRef>>,
     pub(crate) newer: RuledCell<Option<EntryRef>>,
-    /// The tick of the LRU list that it was put on.
-    pub(crate) filed: RuledCell<u64>,
+
     allocation_id: plain::AtomicU64,
 }
+
+#[cfg(not(pincache_loom))]
+const _: () = assert!(
+    size_of::<Entry>() == 96,
+    "a region's memory is one of the measured targets"
+);
 
 // SAFETY: rules 1 to 6 order all access, and handles are `Send + Sync`.
 unsafe impl Send for Entry {}
@@ -80,17 +89,17 @@ impl Entry {
             state: State::vacant(),
             start: AtomicUsize::new(0),
             end: AtomicUsize::new(0),
-            access: plain::AtomicU32::new(0),
-            device: plain::AtomicU32::new(0),
+            access: plain::AtomicU16::new(0),
+            device: plain::AtomicU16::new(0),
             handle: RuledCell::new(MaybeUninit::uninit()),
-            used: Counter::default(),
+            used: plain::AtomicU32::new(0),
             owner,
             next_in_chain: AtomicPtr::new(ptr::null_mut()),
             previous_in_chain: RuledCell::new(None),
             next_in_gc: RuledCell::new(None),
             older: RuledCell::new(None),
             newer: RuledCell::new(None),
-            filed: RuledCell::new(0),
+
             allocation_id: plain::AtomicU64::new(0),
         }
     }
@@ -99,8 +108,8 @@ impl Entry {
     pub(super) fn begin(&self, key: Key, life: Life) {
         self.start.store(key.region.addr(), Relaxed);
         self.end.store(key.region.end(), Relaxed);
-        self.access.store(key.access.bits(), Relaxed);
-        if let Some((device, id)) = key.identity {
+        self.access.store(key.access.stored(), Relaxed);
+        if let Some(Identity { device, id }) = key.identity {
             self.device.store(device, Relaxed);
             self.allocation_id.store(id, Relaxed);
         }
@@ -122,14 +131,18 @@ impl Entry {
         self.start.load(Relaxed) <= start && end <= self.end.load(Relaxed)
     }
 
-    pub(crate) fn identity(&self) -> Option<(u32, u64)> {
+    pub(crate) fn identity(&self) -> Option<Identity> {
         let on_device = self.state.load().is_device();
-        on_device.then(|| (self.device.load(Relaxed), self.allocation_id.load(Relaxed)))
+        on_device.then(|| Identity {
+            device: self.device.load(Relaxed),
+            id: self.allocation_id.load(Relaxed),
+        })
     }
 
     pub(crate) fn memory(&self) -> Memory {
-        self.identity()
-            .map_or(Memory::Host, |(device, _)| Memory::Device(device))
+        self.identity().map_or(Memory::Host, |identity| {
+            Memory::Device(identity.device.into())
+        })
     }
 
     pub(crate) fn key(&self) -> Key {
@@ -151,8 +164,8 @@ unsafe impl Send for EntryRef {}
 unsafe impl Sync for EntryRef {}
 
 impl EntryRef {
-    pub(super) fn new(entry: &Entry) -> Self {
-        Self(NonNull::from(entry))
+    pub(super) fn new(entry: NonNull<Entry>) -> Self {
+        Self(entry)
     }
 
     /// Follows a link that is null or came from [`Self::as_ptr`]. Acquire pairs with the release that

@@ -3,6 +3,7 @@
 //! Nothing here knows about registrars or limits. A cache keeps its registrations in them, and the
 //! monitors keep what they know about mappings.
 
+mod arena;
 pub(crate) mod entry;
 mod gc;
 pub(crate) mod state;

@@ -113,7 +113,7 @@ fn churn(tree: &Tree, writer: &mut TreeWriter, rounds: std::ops::Range<usize>) {
 }
 
 fn nodes(tree: &Tree) -> usize {
-    tree.storage.lock().unwrap().nodes.len()
+    tree.arena.lock().unwrap().bytes_used() / size_of::<super::tree::Node>()
 }
 
 #[test]
@@ -132,5 +132,9 @@ fn nothing_is_recycled_under_a_walk() {
     let (tree, mut writer) = (Tree::new(), TreeWriter::new(std::ptr::null()));
     let _walk = tree.walk();
     churn(&tree, &mut writer, 0..500);
-    assert_eq!(nodes(&tree), 500 * super::tree::DEPTH);
+    assert!(
+        nodes(&tree) >= 500 * super::tree::DEPTH,
+        "{} nodes",
+        nodes(&tree)
+    );
 }

@@ -15,6 +15,7 @@ use std::{array, iter, ptr};
 
 use crossbeam_utils::CachePadded;
 
+use super::arena::Arena;
 use super::walkers::{Walk, Walkers};
 use super::{Entry, EntryRef};
 use crate::Region;
@@ -58,19 +59,13 @@ impl Node {
     }
 }
 
-/// All the memory that the tree has ever used. Moving a `Vec` leaves its elements in place.
-#[derive(Default)]
-pub(super) struct Storage {
-    pub(super) entries: Vec<Vec<Entry>>,
-    pub(super) nodes: Vec<Vec<Node>>,
-}
-
 pub(crate) struct Tree {
     /// A bit for each class that has entries.
     pub(super) classes: AtomicU64,
     pub(super) roots: [AtomicPtr<()>; CLASSES],
     pub(super) walkers: CachePadded<Walkers>,
-    pub(super) storage: std::sync::Mutex<Storage>,
+    /// Only the writer locks it. It is here so that the memory lasts as long as any reader.
+    pub(super) arena: CachePadded<std::sync::Mutex<Arena>>,
 }
 
 impl Tree {
@@ -79,7 +74,7 @@ impl Tree {
             classes: AtomicU64::new(0),
             roots: null_links(),
             walkers: CachePadded::new(Walkers::new()),
-            storage: Default::default(),
+            arena: CachePadded::default(),
         }
     }
 

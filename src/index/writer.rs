@@ -1,16 +1,17 @@
 //! The VMA tree's one writer: it links, unlinks and recycles.
 
 use std::sync::PoisonError;
-use std::{iter, mem, ptr};
+use std::{array, iter, mem, ptr};
 
+use super::arena::Arena;
 use super::entry::Key;
 use super::state::Life;
-use super::tree::{DEPTH, Node, Storage, class_of, shift_of};
+use super::tree::{DEPTH, Node, class_of, shift_of};
 use super::walkers::Ended;
 use super::{Entry, EntryRef, Tree};
 use crate::sync::{AtomicPtr, Relaxed, Release, size};
 
-const ENTRIES_PER_CHUNK: usize = size(256, 1);
+const ENTRIES_PER_BATCH: usize = size(32, 1);
 /// Recycling costs a locked instruction, so it waits for this many entries.
 const RECYCLE_BATCH: usize = size(32, 1);
 
@@ -146,34 +147,27 @@ impl TreeWriter {
     }
 
     fn vacant_entry(&mut self, tree: &Tree) -> EntryRef {
-        loop {
-            if let Some(entry) = self.free.entries.pop() {
-                return entry;
-            }
-            let chunk: Vec<Entry> = (0..ENTRIES_PER_CHUNK)
-                .map(|_| Entry::vacant(self.owner))
-                .collect();
-            self.free
-                .entries
-                .extend(chunk.iter().rev().map(EntryRef::new));
-            storage(tree).entries.push(chunk);
-        }
+        self.free.entries.pop().unwrap_or_else(|| {
+            // In batches, to spare the lock.
+            let mut arena = arena(tree);
+            let batch: [EntryRef; ENTRIES_PER_BATCH] =
+                array::from_fn(|_| EntryRef::new(arena.keep(Entry::vacant(self.owner))));
+            self.free.entries.extend(batch[1..].iter().rev());
+            batch[0]
+        })
     }
 
     fn empty_node<'t>(&mut self, tree: &'t Tree, level: usize) -> &'t Node {
-        let node = self.free.nodes[level].pop().unwrap_or_else(|| {
-            let chunk = vec![Node::new()];
-            let node = chunk.as_ptr();
-            storage(tree).nodes.push(chunk);
-            node
-        });
-        // SAFETY: the tree's storage owns the node.
+        let node = self.free.nodes[level]
+            .pop()
+            .unwrap_or_else(|| arena(tree).keep(Node::new()).as_ptr());
+        // SAFETY: the tree's arena owns the node.
         unsafe { &*node }
     }
 }
 
-fn storage(tree: &Tree) -> std::sync::MutexGuard<'_, Storage> {
-    tree.storage.lock().unwrap_or_else(PoisonError::into_inner)
+fn arena(tree: &Tree) -> std::sync::MutexGuard<'_, Arena> {
+    tree.arena.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn place_of(entry: &Entry) -> (usize, usize) {

@@ -35,11 +35,11 @@ impl Known {
 
     /// An entry has no field of its own for this, and no use for access rights.
     fn as_access(self) -> Access {
-        Access::from_stored((self.kind as u32) << 1 | u32::from(self.watched))
+        Access::from_stored((self.kind as u16) << 1 | u16::from(self.watched))
     }
 
     fn of(entry: &Entry) -> Self {
-        let bits = entry.access().bits();
+        let bits = entry.access().stored();
         Self {
             kind: Self::KINDS[(bits >> 1) as usize],
             watched: bits & 1 != 0,

@@ -12,6 +12,7 @@ use crate::Region;
 use crate::index::state::Change;
 use crate::monitor::kernel::{Kernel, Kind};
 use crate::monitor::observer::{Fresh, Placement};
+use crate::os::HUGE_PAGE;
 
 /// libc's wrappers and their numbers. Hits check the first two, which every peer patches.
 pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
@@ -25,8 +26,6 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
     (c"remap_file_pages", libc::SYS_remap_file_pages),
 ];
 
-/// Larger huge pages are multiples of this.
-const HUGE_PAGE: usize = 2 << 20;
 /// How many mappings `shmdt` is assumed to pass over, at most, before it finds its segment.
 const SEGMENT_SEARCH: usize = 16;
 const MADV_DONTNEED_LOCKED: i32 = 24;
