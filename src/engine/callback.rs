@@ -1,5 +1,6 @@
 //! Calls into user code: erases the registrar's type, refuses reentry, and catches panics.
 
+use std::any::Any;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use super::{Engine, seat};
 use crate::error::Cause;
 use crate::index::entry::{HandleWord, Identity};
 use crate::index::{Entry, EntryRef};
-use crate::{Error, Region, RegisterError, Registrar, Request};
+use crate::{DeviceMemory, Error, Region, RegisterError, Registrar, Request};
 
 /// A [`Registrar`] whose handles are packed into a word.
 pub(crate) trait Backend: Send + Sync {
@@ -63,17 +64,21 @@ pub(crate) unsafe fn handle_in<H>(entry: &Entry) -> &H {
 }
 
 /// The outer error is a panic.
+#[inline]
 fn guarded<T>(callback: impl FnOnce() -> T) -> io::Result<T> {
-    seat::as_callback(|| catch_unwind(AssertUnwindSafe(callback))).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text
-            .or(panic.downcast_ref::<&str>().copied())
-            .unwrap_or("no message");
-        let error = io::Error::other(format!("the callback panicked: {text}"));
-        // A payload's destructor can panic too.
-        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
-        error
-    })
+    seat::as_callback(|| catch_unwind(AssertUnwindSafe(callback))).map_err(describe_panic)
+}
+
+#[cold]
+fn describe_panic(panic: Box<dyn Any + Send>) -> io::Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text
+        .or(panic.downcast_ref::<&str>().copied())
+        .unwrap_or("no message");
+    let error = io::Error::other(format!("the callback panicked: {text}"));
+    // A payload's destructor can panic too.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
+    error
 }
 
 impl Engine {
@@ -97,27 +102,29 @@ impl Engine {
     }
 
     /// The extent and identity of the device allocation at `addr`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocation_at(&self, addr: usize) -> Result<Option<(Region, Identity)>, Error> {
         let Some(devices) = &self.policy.devices else {
             return Ok(None);
         };
-        let query = || -> io::Result<_> {
-            let Some(allocation) = guarded(|| devices.allocation_at(addr))?? else {
-                return Ok(None);
-            };
-            let device = allocation
-                .device()
-                .try_into()
-                .map_err(|_| io::Error::other("the device's ordinal is above 65535"))?;
-            Ok(Some((
-                allocation.region(),
-                Identity {
-                    device,
-                    id: allocation.id(),
-                },
-            )))
-        };
-        query().map_err(|error| Cause::DeviceQuery(addr, error).into())
+        query_device(&**devices, addr).map_err(|error| Cause::DeviceQuery(addr, error).into())
     }
+}
+
+#[inline(never)]
+fn query_device(devices: &dyn DeviceMemory, addr: usize) -> io::Result<Option<(Region, Identity)>> {
+    let Some(allocation) = guarded(|| devices.allocation_at(addr))?? else {
+        return Ok(None);
+    };
+    let device = allocation
+        .device()
+        .try_into()
+        .map_err(|_| io::Error::other("the device's ordinal is above 65535"))?;
+    Ok(Some((
+        allocation.region(),
+        Identity {
+            device,
+            id: allocation.id(),
+        },
+    )))
 }

@@ -34,19 +34,24 @@ impl Engine {
 
     /// The common case: the monitor has nothing to say, the thread has been here before, and the
     /// entry is cached host memory.
+    ///
+    /// Among many regions its instruction count matters more than its atomics, since that decides
+    /// whether the processor can overlap the cache misses of consecutive requests.
     #[inline(always)]
     fn quick_hit(&self, region: Region, access: Access, event: Event) -> Option<Hold> {
+        let lane = self.lanes.mine()?;
         let (start, end) = (region.addr(), region.addr().wrapping_add(region.len()));
         if end <= start || !self.gate.is_open() {
             return None;
         }
-        let lane = self.lanes.mine()?;
-        let suits =
-            |entry: &Entry| entry.access().serves(access) && entry.state.load().takes_slot_holds();
-        let entry = self.tree.find_covering(start, end, suits)?;
+        let serves = |entry: &Entry| entry.covers(start, end) && entry.access().serves(access);
+        let entry = match self.tree.best_guess(start, end) {
+            Some(entry) if serves(&entry) => entry,
+            _ => self.usable_entry(region, access)?,
+        };
         let hold = Hold::in_lane(lane, entry)?;
         // The entry's memory may have been recycled between the lookup and the hold.
-        if !(entry.covers(start, end) && suits(&entry)) {
+        if !serves(&entry) {
             return None;
         }
         lane.count(event);
@@ -118,6 +123,7 @@ impl Engine {
         pages.ok_or_else(|| Cause::Wraps(region).into())
     }
 
+    #[inline(never)]
     fn usable_entry(&self, region: Region, access: Access) -> Option<EntryRef> {
         let suits =
             |entry: &Entry| entry.access().serves(access) && entry.state.load().takes_holds();

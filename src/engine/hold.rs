@@ -28,12 +28,12 @@ impl Hold {
         Self { entry, slot: None }
     }
 
-    /// Holds whatever entry is at `entry` now, if it is usable: in a slot if the lane has one free,
-    /// else in the shared count. The caller must check its key again.
+    /// Holds whatever entry is at `entry` now, if it takes slot holds: in a slot if the lane has one
+    /// free, else in the shared count. The caller must check its key again.
     #[inline(always)]
     pub(super) fn in_lane(lane: &Lane, entry: EntryRef) -> Option<Self> {
         let Some(slot) = lane.free_slot(entry) else {
-            return Self::in_count(entry);
+            return entry.state.try_overflow_hold().then(|| Self::shared(entry));
         };
         slot.fill(entry);
         // Even a refused slot is released properly, since a scan may have converted it.
@@ -44,8 +44,7 @@ impl Hold {
         entry.state.confirm_slot_hold(lane.group).then_some(hold)
     }
 
-    /// As [`Self::in_lane`], but always in the shared count.
-    #[inline(always)]
+    /// Holds whatever entry is at `entry` now, if it is usable. The caller must check its key again.
     pub(super) fn in_count(entry: EntryRef) -> Option<Self> {
         entry.state.try_hold(false).then(|| Self::shared(entry))
     }

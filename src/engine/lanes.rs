@@ -68,9 +68,10 @@ pub(super) struct Lane {
 }
 
 impl Lane {
+    /// An entry's size is an odd multiple of its alignment, so neighbours get different sets.
     #[inline(always)]
     fn set_of(&self, entry: EntryRef) -> &[Slot; WAYS] {
-        &self.sets[entry.as_ptr().addr() / size_of::<Entry>() % SETS]
+        &self.sets[entry.as_ptr().addr() / align_of::<Entry>() % SETS]
     }
 
     #[inline(always)]

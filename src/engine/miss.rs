@@ -56,20 +56,38 @@ impl Engine {
         }
 
         self.counters.misses.bump();
-        let neighbours = if life == Life::Cached {
-            &survey.neighbours[..]
+        let entry = if life == Life::Cached && !survey.neighbours.is_empty() {
+            self.register_among(&mut ledger, wanted, &survey.neighbours)
         } else {
-            &[]
+            self.register_exact(&mut ledger, wanted)
         };
-        let widened = widen(key, neighbours, self.policy.merge)
-            .and_then(|widening| self.register_widened(&mut ledger, wanted, widening));
-        let entry = widened
-            .map_or_else(|| self.register_exact(&mut ledger, wanted), Ok)
-            .inspect_err(|_| self.counters.failures.bump())?;
-        if !neighbours.is_empty() {
-            self.retire_subsumed(&mut ledger, entry);
+        entry
+            .map(Hold::shared)
+            .inspect_err(|_| self.counters.failures.bump())
+    }
+
+    /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
+    #[inline(never)]
+    fn register_among(
+        self: &Arc<Self>,
+        ledger: &mut Locked<'_>,
+        wanted: Wanted,
+        neighbours: &[EntryRef],
+    ) -> Result<EntryRef, Error> {
+        let widening = widen(wanted.key, neighbours, self.policy.merge);
+        let new =
+            match widening.and_then(|widening| self.register_widened(ledger, wanted, widening)) {
+                Some(new) => new,
+                None => self.register_exact(ledger, wanted)?,
+            };
+        if new.state.load().is_cached() {
+            self.tree.for_each_overlapping(new.region(), |old| {
+                if old != new && old.state.load().is_cached() && new.key().serves(old.key()) {
+                    ledger.retire(old);
+                }
+            });
         }
-        Ok(Hold::shared(entry))
+        Ok(new)
     }
 
     /// Whole pages of host memory, or a whole device allocation.
@@ -129,17 +147,6 @@ impl Engine {
         } else {
             Ok(())
         }
-    }
-
-    fn retire_subsumed(&self, ledger: &mut Locked<'_>, new: EntryRef) {
-        if !new.state.load().is_cached() {
-            return;
-        }
-        self.tree.for_each_overlapping(new.region(), |old| {
-            if old != new && old.state.load().is_cached() && new.key().serves(old.key()) {
-                ledger.retire(old);
-            }
-        });
     }
 }
 

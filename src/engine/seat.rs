@@ -37,10 +37,12 @@ pub(crate) fn in_callback() -> bool {
 
 /// Runs `callback`, which must not unwind, with requests from this thread refused.
 pub(super) fn as_callback<T>(callback: impl FnOnce() -> T) -> T {
-    let seat = SEAT.with(|word| word.replace(IN_CALLBACK));
-    let result = callback();
-    SEAT.with(|word| word.set(seat));
-    result
+    SEAT.with(|word| {
+        let seat = word.replace(IN_CALLBACK);
+        let result = callback();
+        word.set(seat);
+        result
+    })
 }
 
 /// Lock-free, so that a fork at any moment leaves it usable.

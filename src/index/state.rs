@@ -29,6 +29,9 @@ const CONDEMNED: u64 = 1 << 5;
 /// Device memory, whose identity each hit must check.
 const DEVICE: u64 = 1 << 6;
 
+/// Slots are for entries whose release decides nothing, and whose hit checks nothing else.
+const NO_SLOT_HOLDS: u64 = INVALID | PENDING | TRANSIENT | DEVICE;
+
 const ONE_HOLD: u64 = 1 << 8;
 const HOLDS: u64 = 0xFF_FFFF * ONE_HOLD;
 /// New holds stop here, which leaves room for every slot hold to be converted.
@@ -136,10 +139,9 @@ impl Snapshot {
         !self.any(INVALID | PENDING | TRANSIENT)
     }
 
-    /// Slots are for entries whose release decides nothing, and whose hit checks nothing else.
     #[inline(always)]
     pub(crate) fn takes_slot_holds(self) -> bool {
-        !self.any(INVALID | PENDING | TRANSIENT | DEVICE)
+        !self.any(NO_SLOT_HOLDS)
     }
 
     pub(crate) fn shared_holds(self) -> u64 {
@@ -263,6 +265,13 @@ impl State {
         } else {
             INVALID | PENDING
         })
+    }
+
+    /// Takes a shared hold where a slot hold would be allowed.
+    #[inline]
+    #[must_use]
+    pub(crate) fn try_overflow_hold(&self) -> bool {
+        self.hold_unless(NO_SLOT_HOLDS)
     }
 
     /// Takes a shared hold even on a retired entry, while it is registered and has its pages.

@@ -19,7 +19,7 @@ use super::arena::Arena;
 use super::walkers::{Walk, Walkers};
 use super::{Entry, EntryRef};
 use crate::Region;
-use crate::sync::{Acquire, AtomicPtr, AtomicU64, RuledCell, size};
+use crate::sync::{Acquire, AtomicPtr, AtomicU64, Relaxed, RuledCell, size};
 
 const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
@@ -49,6 +49,18 @@ impl Node {
     #[inline(always)]
     pub(super) fn link(&self, level: usize, slot: usize) -> &AtomicPtr<()> {
         &self.links[(slot >> (level * NODE_BITS)) % FANOUT]
+    }
+
+    /// For a leaf.
+    #[inline]
+    fn visit_chains(&self, first: usize, last: usize, visit: &mut impl FnMut(EntryRef)) {
+        for head in &self.links[first..=last] {
+            let mut next = EntryRef::follow(head);
+            while let Some(entry) = next {
+                visit(entry);
+                next = EntryRef::follow(&entry.next_in_chain);
+            }
+        }
     }
 
     /// Follows a root, or a link above level 0. Acquire pairs with the writer's release.
@@ -88,6 +100,16 @@ impl Tree {
         self.walkers.are_absent()
     }
 
+    /// Where the entry of the pages of `start..end` would be, which is nearly always right when a buffer
+    /// is used again. Having no loop, it takes far fewer instructions than [`Self::find_covering`].
+    #[inline(always)]
+    pub(crate) fn best_guess(&self, start: usize, end: usize) -> Option<EntryRef> {
+        let more_pages = ((end - 1) >> SMALLEST_SHIFT) - (start >> SMALLEST_SHIFT);
+        let large_enough = u64::MAX << ((more_pages << 1) | 1).ilog2();
+        let class = (self.classes.load(Acquire) & large_enough).trailing_zeros() as usize;
+        self.head(class, start.wrapping_shr(shift_of(class) as u32))
+    }
+
     /// An entry that covers `start..end`, which is not empty, and that `accept` likes.
     ///
     /// It writes nothing. Outside a walk or the writer's lock, recycling can make it overlook an
@@ -105,9 +127,12 @@ impl Tree {
             let first_slot = end.saturating_sub(1 << shift) >> shift;
             let mut slot = start >> shift;
             loop {
-                let mut chain = chain(self.head(class, slot));
-                if let Some(found) = chain.find(|entry| entry.covers(start, end) && accept(entry)) {
-                    return Some(found);
+                let mut next = self.head(class, slot);
+                while let Some(entry) = next {
+                    if entry.covers(start, end) && accept(&entry) {
+                        return Some(entry);
+                    }
+                    next = EntryRef::follow(&entry.next_in_chain);
                 }
                 if slot == first_slot {
                     break;
@@ -119,12 +144,17 @@ impl Tree {
     }
 
     #[inline(always)]
-    fn head(&self, class: usize, slot: usize) -> Option<EntryRef> {
-        let mut link = self.roots.get(class)?;
-        for level in (0..DEPTH).rev() {
-            link = Node::follow(link)?.link(level, slot);
+    fn leaf(&self, class: usize, slot: usize) -> Option<&Node> {
+        let mut node = Node::follow(self.roots.get(class)?)?;
+        for level in (1..DEPTH).rev() {
+            node = Node::follow(node.link(level, slot))?;
         }
-        EntryRef::follow(link)
+        Some(node)
+    }
+
+    #[inline(always)]
+    fn head(&self, class: usize, slot: usize) -> Option<EntryRef> {
+        EntryRef::follow(self.leaf(class, slot)?.link(0, slot))
     }
 
     /// Visits each entry that overlaps `region`. Call it in a walk or under the writer's lock.
@@ -141,24 +171,33 @@ impl Tree {
             let shift = shift_of(class);
             let first = region.addr().saturating_sub((1 << shift) - 1) >> shift;
             let last = (region.end() - 1) >> shift;
-            let mut scan = |first, last| {
-                visit_slots(
-                    &self.roots[class],
-                    DEPTH - 1,
-                    first,
-                    last,
-                    &mut visit_if_overlapping,
-                );
-            };
-            let (low, high) = (first & SLOT_MASK, last & SLOT_MASK);
-            if last - first >= SLOT_MASK {
-                scan(0, SLOT_MASK);
-            } else if low <= high {
-                scan(low, high);
+            // Most ranges are small, and lie in one leaf.
+            if first >> NODE_BITS == last >> NODE_BITS {
+                if let Some(leaf) = self.leaf(class, first) {
+                    leaf.visit_chains(first % FANOUT, last % FANOUT, &mut visit_if_overlapping);
+                }
             } else {
-                scan(low, SLOT_MASK);
-                scan(0, high);
+                self.visit_leaves(class, first, last, &mut visit_if_overlapping);
             }
+        }
+    }
+
+    fn visit_leaves(
+        &self,
+        class: usize,
+        first: usize,
+        last: usize,
+        visit: &mut impl FnMut(EntryRef),
+    ) {
+        let mut scan = |first, last| visit_slots(&self.roots[class], DEPTH - 1, first, last, visit);
+        let (low, high) = (first & SLOT_MASK, last & SLOT_MASK);
+        if last - first >= SLOT_MASK {
+            scan(0, SLOT_MASK);
+        } else if low <= high {
+            scan(low, high);
+        } else {
+            scan(low, SLOT_MASK);
+            scan(0, high);
         }
     }
 }
@@ -175,36 +214,22 @@ fn visit_slots(
         return;
     };
     if level == 0 {
-        for head in &node.links[first..=last] {
-            chain(EntryRef::follow(head)).for_each(&mut *visit);
-        }
-        return;
+        return node.visit_chains(first, last, visit);
     }
     let shift = level * NODE_BITS;
     for index in first >> shift..(last >> shift) + 1 {
-        let base = index << shift;
-        let last_below = (last - base).min((1 << shift) - 1);
-        visit_slots(
-            &node.links[index],
-            level - 1,
-            first.saturating_sub(base),
-            last_below,
-            visit,
-        );
+        if !node.links[index].load(Relaxed).is_null() {
+            let base = index << shift;
+            let last_below = (last - base).min((1 << shift) - 1);
+            visit_slots(
+                &node.links[index],
+                level - 1,
+                first.saturating_sub(base),
+                last_below,
+                visit,
+            );
+        }
     }
-}
-
-/// The entries from `head` on. It reads a link only when asked for the entry behind it.
-#[inline(always)]
-fn chain(mut head: Option<EntryRef>) -> impl Iterator<Item = EntryRef> {
-    let mut current: Option<EntryRef> = None;
-    iter::from_fn(move || {
-        current = match current {
-            Some(entry) => EntryRef::follow(&entry.next_in_chain),
-            None => head.take(),
-        };
-        current
-    })
 }
 
 #[inline(always)]
