@@ -3,7 +3,7 @@
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 
-.PHONY: all test test-rust test-loom test-capi test-mutants lint bench
+.PHONY: all test test-rust test-loom test-capi test-mutants test-packaging lint bench
 
 all:
 	$(CARGO) build --release --workspace --exclude pincache-loom-tests
@@ -22,16 +22,21 @@ test-loom:
 test-mutants:
 	loom_tests/mutants/run.sh
 
+test-packaging:
+	tests/packaging/run.sh
+
 lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
 	$(LOOM) clippy --package pincache-loom-tests --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --no-deps --all-features
+	$(CC) -Wall -Wextra -Werror -fsyntax-only tests/packaging/blocked.c
 	loom_tests/mutants/run.sh --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 
+# BENCH picks one of operations, scaling and transfers.
 bench:
-	$(CARGO) bench --package pincache
+	$(CARGO) bench --package pincache --bench "$(or $(BENCH),*)"
 
 -include capi/capi.mk
 -include tests/system/system.mk
