@@ -9,18 +9,18 @@ use nix::unistd::{SysconfVar, sysconf};
 use crate::Region;
 
 const CAP_IPC_LOCK: u32 = 14;
-const MADV_COLLAPSE: i32 = 25;
+
 /// The usual size of a huge page. Larger ones are multiples of it.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// Only a wish: kernels before 6.1, or short of huge pages, refuse.
-pub(crate) fn back_with_huge_pages(region: Region) {
+/// Only a wish, for memory that has not been touched yet.
+pub(crate) fn prefer_huge_pages(region: Region) {
     // SAFETY: this advice leaves the contents as they are.
     unsafe {
         libc::madvise(
             region.addr() as *mut libc::c_void,
             region.len(),
-            MADV_COLLAPSE,
+            libc::MADV_HUGEPAGE,
         )
     };
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::{Engine, seat};
 use crate::error::Cause;
+use crate::index::EntryRef;
 use crate::index::entry::{HandleWord, Identity};
-use crate::index::{Entry, EntryRef};
 use crate::{DeviceMemory, Error, Region, RegisterError, Registrar, Request};
 
 /// A [`Registrar`] whose handles are packed into a word.
@@ -51,8 +51,8 @@ impl<R: Registrar> Backend for R {
 /// # Safety
 /// The entry is held and not pending, and its registrar's handle type is `H`.
 #[inline(always)]
-pub(crate) unsafe fn handle_in<H>(entry: &Entry) -> &H {
-    let word = entry.handle.as_ptr();
+pub(crate) unsafe fn handle_in<H>(entry: &EntryRef) -> &H {
+    let word = entry.handle().as_ptr();
     // SAFETY: `pin` packed it this way, and a held entry keeps its handle (entry rule 3).
     unsafe {
         &*if fits_inline::<H>() {
@@ -86,7 +86,7 @@ impl Engine {
     pub(super) fn call_register(self: &Arc<Self>, entry: EntryRef) -> Result<(), RegisterError> {
         let request = Request::new(self, entry);
         entry
-            .handle
+            .handle()
             .set(guarded(|| self.backend.pin(&request)).map_err(RegisterError::Failed)??);
         Ok(())
     }
@@ -94,9 +94,9 @@ impl Engine {
     /// # Safety
     /// The caller has condemned `entry`, which is this engine's and not pending, and calls this once.
     pub(super) unsafe fn call_deregister(&self, entry: EntryRef) -> io::Result<()> {
-        let word = entry.handle.get();
+        let word = entry.handle().get();
         // A write, so that loom reports any holder that could still be reading.
-        entry.handle.set(HandleWord::uninit());
+        entry.handle().set(HandleWord::uninit());
         // SAFETY: the entry was completed with this handle, and is condemned once (entry rule 3).
         guarded(|| unsafe { self.backend.unpin(word) })?
     }

@@ -39,7 +39,7 @@ impl Hold {
         // Even a refused slot is released properly, since a scan may have converted it.
         let hold = Self {
             entry,
-            slot: Some(NonNull::from(slot)),
+            slot: Some(lane.point_at(slot)),
         };
         entry.state.confirm_slot_hold(lane.group).then_some(hold)
     }
@@ -59,9 +59,7 @@ impl Hold {
         let hold = ManuallyDrop::new(self);
         match hold.slot {
             Some(slot) => slot.cast(),
-            None => NonNull::from(&*hold.entry)
-                .cast()
-                .map_addr(|addr| addr | SHARED_TAG),
+            None => hold.entry.as_non_null().map_addr(|addr| addr | SHARED_TAG),
         }
     }
 
@@ -85,24 +83,26 @@ impl Drop for Hold {
     /// Once the hold is gone the cache may be too, so letting go is the last step of each branch.
     #[inline(always)]
     fn drop(&mut self) {
-        let entry = self.entry;
-        Engine::of(&entry).clock.stamp(&entry);
-        // SAFETY: the hold keeps its slot alive.
-        let is_shared = self
-            .slot
-            .is_none_or(|slot| unsafe { slot.as_ref() }.empty());
-        if is_shared {
-            release_shared(entry);
+        if let Some(slot) = self.slot {
+            // SAFETY: the hold keeps its lane alive, until the slot is empty.
+            unsafe {
+                Lane::around(slot).clock.stamp(&self.entry);
+                if !slot.as_ref().empty() {
+                    return;
+                }
+            }
         }
+        release_shared(self.entry);
     }
 }
 
 #[inline(never)]
 fn release_shared(entry: EntryRef) {
+    let engine = Engine::of(&entry);
+    engine.lanes.clock.stamp(&entry);
     if entry.state.try_release() {
         return;
     }
-    let engine = Engine::of(&entry);
     if !engine.is_forked() {
         // This release may be what frees the engine, so the books need a reference of their own.
         let books = engine.books.clone();

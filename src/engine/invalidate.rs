@@ -3,7 +3,7 @@
 
 use super::Engine;
 use crate::Region;
-use crate::index::Entry;
+use crate::index::EntryRef;
 use crate::index::state::Change;
 use crate::monitor::Listener;
 
@@ -23,12 +23,12 @@ impl Engine {
         &self,
         region: Region,
         change: Change,
-        affected: impl Fn(&Entry) -> bool,
+        affected: impl Fn(EntryRef) -> bool,
     ) {
         let mut pushed = false;
         let walk = self.tree.walk();
         self.tree.for_each_overlapping(region, |entry| {
-            if !affected(&entry) {
+            if !affected(entry) {
                 return;
             }
             let before = entry.state.invalidate(change);

@@ -8,10 +8,13 @@
 //! An entry has one set of slots in each lane, and its state word says which groups of threads have
 //! used it. So a scan reads one cache line for each thread that may hold it, and no others.
 
-use std::{array, ptr};
+use std::array;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
+use super::lru::Clock;
 use super::seat::{self, SEATS};
 use crate::index::state::Groups;
 use crate::index::{Entry, EntryRef};
@@ -60,18 +63,42 @@ pub(super) enum Event {
 
 type Events = [Counter; 3];
 
-#[repr(C, align(128))]
+/// Aligned so that a slot can find its lane.
+#[repr(C, align(4096))]
 pub(super) struct Lane {
     sets: [[Slot; WAYS]; SETS],
     pub(super) group: Groups,
     events: Events,
+    /// The cache's, which a release would otherwise have to look up in a cold part of the entry.
+    pub(super) clock: Arc<Clock>,
 }
 
+const _: () = assert!(size_of::<Lane>() == align_of::<Lane>());
+
 impl Lane {
-    /// An entry's size is an odd multiple of its alignment, so neighbours get different sets.
+    /// A pointer to `slot`, which is one of this lane's, for [`Self::around`].
+    #[inline(always)]
+    pub(super) fn point_at(&self, slot: &Slot) -> NonNull<Slot> {
+        NonNull::from(self)
+            .cast()
+            .with_addr(NonNull::from(slot).addr())
+    }
+
+    /// # Safety
+    /// `slot` came from [`Self::point_at`], and its lane is alive for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn around<'a>(slot: NonNull<Slot>) -> &'a Self {
+        // SAFETY: the caller's promise, and the lane's alignment.
+        unsafe {
+            slot.byte_sub(slot.addr().get() % align_of::<Self>())
+                .cast()
+                .as_ref()
+        }
+    }
+
     #[inline(always)]
     fn set_of(&self, entry: EntryRef) -> &[Slot; WAYS] {
-        &self.sets[entry.as_ptr().addr() / align_of::<Entry>() % SETS]
+        &self.sets[entry.as_ptr().addr() / size_of::<Entry>() % SETS]
     }
 
     #[inline(always)]
@@ -93,14 +120,16 @@ pub(super) struct Lanes {
     seats_in_use: AtomicUsize,
     /// For threads without a lane.
     shared_events: CachePadded<Events>,
+    pub(super) clock: Arc<Clock>,
 }
 
 impl Lanes {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(clock: Arc<Clock>) -> Self {
         Self {
             by_seat: array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),
             seats_in_use: AtomicUsize::new(0),
             shared_events: CachePadded::default(),
+            clock,
         }
     }
 
@@ -130,6 +159,7 @@ impl Lanes {
                 sets: array::from_fn(|_| array::from_fn(|_| Slot(AtomicPtr::new(ptr::null_mut())))),
                 group: Groups::of_seat(seat),
                 events: Events::default(),
+                clock: self.clock.clone(),
             });
             place.store(Box::into_raw(lane), SeqCst);
             self.seats_in_use.fetch_max(seat + 1, SeqCst);

@@ -41,11 +41,11 @@ impl List {
     /// Makes `newer` follow `older`. `None` stands for that end of the list.
     fn join(&mut self, older: Option<EntryRef>, newer: Option<EntryRef>) {
         match older {
-            Some(older) => older.newer.set(newer),
+            Some(older) => older.links().newer.set(newer),
             None => self.oldest = newer,
         }
         match newer {
-            Some(newer) => newer.older.set(older),
+            Some(newer) => newer.links().older.set(older),
             None => self.newest = older,
         }
     }
@@ -122,7 +122,7 @@ impl Lru {
     }
 
     pub(super) fn remove(&mut self, entry: EntryRef) {
-        let (older, newer) = (entry.older.get(), entry.newer.get());
+        let (older, newer) = (entry.links().older.get(), entry.links().newer.get());
         // Its list matters only if it is at an end, and then the search starts where that is likely.
         let mut ticks = self.oldest_tick..self.now() + 1;
         let tick = match (older, newer) {

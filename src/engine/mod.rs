@@ -47,7 +47,7 @@ pub(crate) use room::{Amount, Limits};
 pub(crate) use seat::in_callback;
 
 use crate::DeviceMemory;
-use crate::index::{Entry, GcStack, Tree};
+use crate::index::{EntryRef, GcStack, Tree};
 use crate::monitor::{Gate, Watch};
 use crate::sync::{AtomicBool, Counter};
 
@@ -77,7 +77,7 @@ struct Counters {
 /// What misses and hooks write is padded, to keep it off the lines that hits read.
 pub(crate) struct Engine {
     gate: Gate,
-    clock: Arc<lru::Clock>,
+
     tree: Tree,
     lanes: lanes::Lanes,
     gc: CachePadded<GcStack>,
@@ -104,9 +104,9 @@ impl Engine {
         let mut ledger = books.lock();
         let engine = Arc::new(Self {
             gate: watch.gate(),
-            clock: ledger.lru.clock(),
+
             tree: Tree::new(),
-            lanes: lanes::Lanes::new(),
+            lanes: lanes::Lanes::new(ledger.lru.clock()),
             gc: CachePadded::new(GcStack::new()),
             counters: CachePadded::default(),
             policy,
@@ -124,9 +124,9 @@ impl Engine {
 
     /// The engine of an entry that is held, condemned, or reached under the ledger's lock.
     #[inline(always)]
-    fn of(entry: &Entry) -> &Self {
+    fn of(entry: &EntryRef) -> &Self {
         // SAFETY: an account makes its engine the owner of its entries, and outlives them.
-        unsafe { &*entry.owner.cast::<Self>() }
+        unsafe { &*entry.links().owner.cast::<Self>() }
     }
 
     /// In a forked child the locks may be held by threads that are not there, and the registrations

@@ -12,13 +12,14 @@
 //!    read by the one that takes the stack.
 //! 6. **The LRU links** belong to the holder of the ledger's lock.
 
+use std::array;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::atomic as plain;
 
 use super::state::{Life, State};
-use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Relaxed, RuledCell};
+use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Relaxed, RuledCell, size};
 use crate::{Access, Memory, Region};
 
 /// A registrar's handle, or a pointer to it if it is larger.
@@ -49,7 +50,7 @@ impl Key {
     }
 }
 
-/// The fields that a hit and its release touch come first, to share a cache line.
+/// The part of an entry that a hit and its release touch. The rest is reached through [`EntryRef`].
 #[repr(C, align(32))]
 pub(crate) struct Entry {
     pub(crate) state: State,
@@ -59,8 +60,10 @@ pub(crate) struct Entry {
     device: plain::AtomicU16,
     /// The low half of the LRU clock's reading at the last release.
     pub(crate) used: plain::AtomicU32,
-    pub(crate) handle: RuledCell<HandleWord>,
+}
 
+/// The part of an entry that a hit can do without.
+pub(crate) struct Links {
     /// Whatever the tree's user gave to the writer. It never changes.
     pub(crate) owner: *const (),
     pub(super) next_in_chain: AtomicPtr<()>,
@@ -68,54 +71,59 @@ pub(crate) struct Entry {
     pub(super) next_in_gc: RuledCell<Option<EntryRef>>,
     pub(crate) older: RuledCell<Option<EntryRef>>,
     pub(crate) newer: RuledCell<Option<EntryRef>>,
-
     allocation_id: plain::AtomicU64,
 }
 
-#[cfg(not(pincache_loom))]
-const _: () = assert!(
-    size_of::<Entry>() == 96,
-    "a region's memory is one of the measured targets"
-);
+/// Entries are made in batches, part by part. Among many regions a hit mostly waits for memory, and
+/// this way it draws only a third of them through the processor's caches.
+#[repr(C, align(4096))]
+pub(super) struct Batch {
+    entries: [Entry; BATCH_LEN],
+    handles: [RuledCell<HandleWord>; BATCH_LEN],
+    links: [Links; BATCH_LEN],
+}
 
-// SAFETY: rules 1 to 6 order all access, and handles are `Send + Sync`.
-unsafe impl Send for Entry {}
-// SAFETY: as above.
-unsafe impl Sync for Entry {}
+const BATCH_LEN: usize = size(128, 1);
+// An entry finds its batch by rounding its address down.
+const _: () = assert!(size_of::<[Entry; BATCH_LEN]>() <= align_of::<Batch>());
 
-impl Entry {
+impl Batch {
     pub(super) fn vacant(owner: *const ()) -> Self {
-        Self {
+        let entry = |_| Entry {
             state: State::vacant(),
             start: AtomicUsize::new(0),
             end: AtomicUsize::new(0),
-            access: plain::AtomicU16::new(0),
-            device: plain::AtomicU16::new(0),
-            handle: RuledCell::new(MaybeUninit::uninit()),
-            used: plain::AtomicU32::new(0),
+            access: Default::default(),
+            device: Default::default(),
+            used: Default::default(),
+        };
+        let links = |_| Links {
             owner,
             next_in_chain: AtomicPtr::new(ptr::null_mut()),
             previous_in_chain: RuledCell::new(None),
             next_in_gc: RuledCell::new(None),
             older: RuledCell::new(None),
             newer: RuledCell::new(None),
-
-            allocation_id: plain::AtomicU64::new(0),
+            allocation_id: Default::default(),
+        };
+        Self {
+            entries: array::from_fn(entry),
+            handles: array::from_fn(|_| RuledCell::new(MaybeUninit::uninit())),
+            links: array::from_fn(links),
         }
     }
 
-    /// Relaxed throughout: the state word, written last, publishes the key (rule 2).
-    pub(super) fn begin(&self, key: Key, life: Life) {
-        self.start.store(key.region.addr(), Relaxed);
-        self.end.store(key.region.end(), Relaxed);
-        self.access.store(key.access.stored(), Relaxed);
-        if let Some(Identity { device, id }) = key.identity {
-            self.device.store(device, Relaxed);
-            self.allocation_id.store(id, Relaxed);
-        }
-        self.state.begin(life, key.identity.is_some());
+    /// # Safety
+    /// `batch` points to a batch, which lives as long as its tree.
+    pub(super) unsafe fn entries(
+        batch: NonNull<Self>,
+    ) -> impl DoubleEndedIterator<Item = EntryRef> {
+        // SAFETY: the entries come first in a batch.
+        (0..BATCH_LEN).map(move |index| EntryRef(unsafe { batch.cast::<Entry>().add(index) }))
     }
+}
 
+impl Entry {
     #[inline(always)]
     pub(crate) fn region(&self) -> Region {
         Region::between(self.start.load(Relaxed), self.end.load(Relaxed))
@@ -131,25 +139,11 @@ impl Entry {
         self.start.load(Relaxed) <= start && end <= self.end.load(Relaxed)
     }
 
-    pub(crate) fn identity(&self) -> Option<Identity> {
-        let on_device = self.state.load().is_device();
-        on_device.then(|| Identity {
-            device: self.device.load(Relaxed),
-            id: self.allocation_id.load(Relaxed),
-        })
-    }
-
     pub(crate) fn memory(&self) -> Memory {
-        self.identity().map_or(Memory::Host, |identity| {
-            Memory::Device(identity.device.into())
-        })
-    }
-
-    pub(crate) fn key(&self) -> Key {
-        Key {
-            region: self.region(),
-            access: self.access(),
-            identity: self.identity(),
+        if self.state.load().is_device() {
+            Memory::Device(self.device.load(Relaxed).into())
+        } else {
+            Memory::Host
         }
     }
 }
@@ -158,14 +152,62 @@ impl Entry {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct EntryRef(NonNull<Entry>);
 
-// SAFETY: it is a shared reference to a `Sync` type.
+// SAFETY: rules 1 to 6 order all access through it, and handles are `Send + Sync`.
 unsafe impl Send for EntryRef {}
 // SAFETY: as above.
 unsafe impl Sync for EntryRef {}
 
 impl EntryRef {
-    pub(super) fn new(entry: NonNull<Entry>) -> Self {
-        Self(entry)
+    #[inline(always)]
+    fn place(&self) -> (&Batch, usize) {
+        let offset = self.0.addr().get() % align_of::<Batch>();
+        // SAFETY: the pointer was derived from that of the batch, which starts there (and rule 1).
+        let batch = unsafe { self.0.byte_sub(offset).cast::<Batch>().as_ref() };
+        (batch, offset / size_of::<Entry>())
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(&self) -> &RuledCell<HandleWord> {
+        let (batch, index) = self.place();
+        &batch.handles[index]
+    }
+
+    #[inline(always)]
+    pub(crate) fn links(&self) -> &Links {
+        let (batch, index) = self.place();
+        &batch.links[index]
+    }
+
+    /// Relaxed throughout: the state word, written last, publishes the key (rule 2).
+    pub(super) fn begin(self, key: Key, life: Life) {
+        self.start.store(key.region.addr(), Relaxed);
+        self.end.store(key.region.end(), Relaxed);
+        self.access.store(key.access.stored(), Relaxed);
+        if let Some(Identity { device, id }) = key.identity {
+            self.device.store(device, Relaxed);
+            self.links().allocation_id.store(id, Relaxed);
+        }
+        self.state.begin(life, key.identity.is_some());
+    }
+
+    pub(crate) fn identity(self) -> Option<Identity> {
+        self.state.load().is_device().then(|| Identity {
+            device: self.device.load(Relaxed),
+            id: self.links().allocation_id.load(Relaxed),
+        })
+    }
+
+    pub(crate) fn key(self) -> Key {
+        Key {
+            region: self.region(),
+            access: self.access(),
+            identity: self.identity(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn next_in_chain(self) -> Option<Self> {
+        Self::follow(&self.links().next_in_chain)
     }
 
     /// Follows a link that is null or came from [`Self::as_ptr`]. Acquire pairs with the release that
@@ -186,6 +228,11 @@ impl EntryRef {
     #[inline(always)]
     pub(crate) fn as_ptr(self) -> *mut () {
         self.0.as_ptr().cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_non_null(self) -> NonNull<()> {
+        self.0.cast()
     }
 }
 

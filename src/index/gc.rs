@@ -19,7 +19,10 @@ impl GcStack {
         let mut head = self.0.load(Relaxed);
         loop {
             // SAFETY: the head is null or an entry.
-            entry.next_in_gc.set(unsafe { EntryRef::from_ptr(head) });
+            entry
+                .links()
+                .next_in_gc
+                .set(unsafe { EntryRef::from_ptr(head) });
             // Release pairs with `take`, and publishes the link.
             match self
                 .0
@@ -44,7 +47,7 @@ impl GcStack {
         };
         // SAFETY: the head is null or an entry.
         iter::successors(unsafe { EntryRef::from_ptr(head) }, |entry| {
-            entry.next_in_gc.get()
+            entry.links().next_in_gc.get()
         })
     }
 }

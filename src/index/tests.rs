@@ -113,7 +113,7 @@ fn churn(tree: &Tree, writer: &mut TreeWriter, rounds: std::ops::Range<usize>) {
 }
 
 fn nodes(tree: &Tree) -> usize {
-    tree.arena.lock().unwrap().bytes_used() / size_of::<super::tree::Node>()
+    tree.memory.lock().unwrap().nodes.len()
 }
 
 #[test]

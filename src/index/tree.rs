@@ -16,6 +16,7 @@ use std::{array, iter, ptr};
 use crossbeam_utils::CachePadded;
 
 use super::arena::Arena;
+use super::entry::Batch;
 use super::walkers::{Walk, Walkers};
 use super::{Entry, EntryRef};
 use crate::Region;
@@ -58,7 +59,7 @@ impl Node {
             let mut next = EntryRef::follow(head);
             while let Some(entry) = next {
                 visit(entry);
-                next = EntryRef::follow(&entry.next_in_chain);
+                next = entry.next_in_chain();
             }
         }
     }
@@ -71,13 +72,19 @@ impl Node {
     }
 }
 
+#[derive(Default)]
+pub(super) struct Arenas {
+    pub(super) batches: Arena<Batch>,
+    pub(super) nodes: Arena<Node>,
+}
+
 pub(crate) struct Tree {
     /// A bit for each class that has entries.
     pub(super) classes: AtomicU64,
     pub(super) roots: [AtomicPtr<()>; CLASSES],
     pub(super) walkers: CachePadded<Walkers>,
     /// Only the writer locks it. It is here so that the memory lasts as long as any reader.
-    pub(super) arena: CachePadded<std::sync::Mutex<Arena>>,
+    pub(super) memory: CachePadded<std::sync::Mutex<Arenas>>,
 }
 
 impl Tree {
@@ -86,7 +93,7 @@ impl Tree {
             classes: AtomicU64::new(0),
             roots: null_links(),
             walkers: CachePadded::new(Walkers::new()),
-            arena: CachePadded::default(),
+            memory: CachePadded::default(),
         }
     }
 
@@ -132,7 +139,7 @@ impl Tree {
                     if entry.covers(start, end) && accept(&entry) {
                         return Some(entry);
                     }
-                    next = EntryRef::follow(&entry.next_in_chain);
+                    next = entry.next_in_chain();
                 }
                 if slot == first_slot {
                     break;

@@ -1,19 +1,17 @@
 //! The VMA tree's one writer: it links, unlinks and recycles.
 
 use std::sync::PoisonError;
-use std::{array, iter, mem, ptr};
+use std::{iter, mem, ptr};
 
-use super::arena::Arena;
-use super::entry::Key;
+use super::entry::{Batch, Key};
 use super::state::Life;
-use super::tree::{DEPTH, Node, class_of, shift_of};
+use super::tree::{Arenas, DEPTH, Node, class_of, shift_of};
 use super::walkers::Ended;
 use super::{Entry, EntryRef, Tree};
 use crate::sync::{AtomicPtr, Relaxed, Release, size};
 
-const ENTRIES_PER_BATCH: usize = size(32, 1);
 /// Recycling costs a locked instruction, so it waits for this many entries.
-const RECYCLE_BATCH: usize = size(32, 1);
+const RECYCLE_AFTER: usize = size(32, 1);
 
 /// Entries and nodes that are not in the tree. Nodes are empty, and listed by level.
 #[derive(Default)]
@@ -79,14 +77,15 @@ impl TreeWriter {
             link = node.link(level, slot);
         }
         let head = EntryRef::follow(link);
-        entry.previous_in_chain.set(None);
+        entry.links().previous_in_chain.set(None);
         // Release on both: a reader with an old pointer to `entry` can arrive at `head` this way.
         entry
+            .links()
             .next_in_chain
             .store(head.map_or(ptr::null_mut(), EntryRef::as_ptr), Release);
         link.store(entry.as_ptr(), Release);
         match head {
-            Some(head) => head.previous_in_chain.set(Some(entry)),
+            Some(head) => head.links().previous_in_chain.set(Some(entry)),
             None => count_link(tree, class, parent, true),
         }
         self.len += 1;
@@ -129,7 +128,7 @@ impl TreeWriter {
     /// these entries.
     #[must_use]
     pub(crate) fn recycle(&mut self, tree: &Tree) -> bool {
-        if self.newer_limbo.entries.len() < RECYCLE_BATCH {
+        if self.newer_limbo.entries.len() < RECYCLE_AFTER {
             return false;
         }
         match tree.walkers.advance() {
@@ -147,27 +146,34 @@ impl TreeWriter {
     }
 
     fn vacant_entry(&mut self, tree: &Tree) -> EntryRef {
-        self.free.entries.pop().unwrap_or_else(|| {
-            // In batches, to spare the lock.
-            let mut arena = arena(tree);
-            let batch: [EntryRef; ENTRIES_PER_BATCH] =
-                array::from_fn(|_| EntryRef::new(arena.keep(Entry::vacant(self.owner))));
-            self.free.entries.extend(batch[1..].iter().rev());
-            batch[0]
-        })
+        loop {
+            if let Some(entry) = self.free.entries.pop() {
+                return entry;
+            }
+            self.add_batch(tree);
+        }
+    }
+
+    #[cold]
+    fn add_batch(&mut self, tree: &Tree) {
+        let batch = memory(tree).batches.keep(Batch::vacant(self.owner));
+        // SAFETY: the tree's arena owns the batch.
+        self.free
+            .entries
+            .extend(unsafe { Batch::entries(batch) }.rev());
     }
 
     fn empty_node<'t>(&mut self, tree: &'t Tree, level: usize) -> &'t Node {
         let node = self.free.nodes[level]
             .pop()
-            .unwrap_or_else(|| arena(tree).keep(Node::new()).as_ptr());
+            .unwrap_or_else(|| memory(tree).nodes.keep(Node::new()).as_ptr());
         // SAFETY: the tree's arena owns the node.
         unsafe { &*node }
     }
 }
 
-fn arena(tree: &Tree) -> std::sync::MutexGuard<'_, Arena> {
-    tree.arena.lock().unwrap_or_else(PoisonError::into_inner)
+fn memory(tree: &Tree) -> std::sync::MutexGuard<'_, Arenas> {
+    tree.memory.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn place_of(entry: &Entry) -> (usize, usize) {
@@ -189,10 +195,12 @@ fn count_link(tree: &Tree, class: usize, node: Option<&Node>, set: bool) {
 
 /// Leaves the entry's own link alone, for a reader that is standing on it.
 fn unchain(head: &AtomicPtr<()>, entry: EntryRef) {
-    let before = entry.previous_in_chain.get();
-    if let Some(after) = EntryRef::follow(&entry.next_in_chain) {
-        after.previous_in_chain.set(before);
+    let before = entry.links().previous_in_chain.get();
+    if let Some(after) = entry.next_in_chain() {
+        after.links().previous_in_chain.set(before);
     }
-    let link = before.as_ref().map_or(head, |before| &before.next_in_chain);
-    link.store(entry.next_in_chain.load(Relaxed), Release);
+    let link = before
+        .as_ref()
+        .map_or(head, |before| &before.links().next_in_chain);
+    link.store(entry.links().next_in_chain.load(Relaxed), Release);
 }
