@@ -102,7 +102,6 @@ impl Engine {
     }
 
     /// The extent and identity of the device allocation at `addr`, if there is one.
-    #[inline(always)]
     pub(super) fn allocation_at(&self, addr: usize) -> Result<Option<(Region, Identity)>, Error> {
         let Some(devices) = &self.policy.devices else {
             return Ok(None);
@@ -111,7 +110,6 @@ impl Engine {
     }
 }
 
-#[inline(never)]
 fn query_device(devices: &dyn DeviceMemory, addr: usize) -> io::Result<Option<(Region, Identity)>> {
     let Some(allocation) = guarded(|| devices.allocation_at(addr))?? else {
         return Ok(None);

@@ -34,7 +34,14 @@ impl Engine {
         mode: Mode,
         monitored: bool,
     ) -> Result<Hold, Error> {
-        let key = self.key_for(asked, pages, access, mode)?;
+        let mut key = Key {
+            region: pages,
+            access,
+            identity: None,
+        };
+        if self.policy.devices.is_some() {
+            key = self.device_key(asked, access, mode)?.unwrap_or(key);
+        }
         let life = match mode {
             Mode::Bypass => Life::Private,
             _ if !monitored && key.identity.is_none() => Life::Private,
@@ -90,35 +97,26 @@ impl Engine {
         Ok(new)
     }
 
-    /// Whole pages of host memory, or a whole device allocation.
-    fn key_for(
-        &self,
-        asked: Region,
-        pages: Region,
-        access: Access,
-        mode: Mode,
-    ) -> Result<Key, Error> {
+    /// The whole allocation, if `asked` is device memory.
+    #[inline(never)]
+    fn device_key(&self, asked: Region, access: Access, mode: Mode) -> Result<Option<Key>, Error> {
         let Some((whole, identity)) = self.allocation_at(asked.addr())? else {
-            return Ok(Key {
-                region: pages,
-                access,
-                identity: None,
-            });
+            return Ok(None);
         };
-
         if !whole.covers(asked) || whole.len() > MAX_LEN {
             return Err(Cause::OutsideAllocation(asked, whole).into());
         }
         let identity = Some(identity);
         self.invalidate_where(whole, Change::Certain, |entry| entry.identity() != identity);
-        Ok(Key {
+        Ok(Some(Key {
             region: if mode == Mode::Bypass { asked } else { whole },
             access,
             identity,
-        })
+        }))
     }
 
     /// Clears away the dead, and surveys the range. The survey holds until the lock is released.
+    #[inline(always)]
     fn prepare(&self, ledger: &mut Locked<'_>, key: Key, may_share: bool) -> Result<Survey, Error> {
         ledger.collect(self);
         ledger.bury();

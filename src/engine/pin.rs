@@ -27,6 +27,7 @@ pub(super) struct Wanted {
 
 impl Engine {
     /// Registers just what is wanted. The caller holds the new entry.
+    #[inline]
     pub(super) fn register_exact(
         self: &Arc<Self>,
         ledger: &mut Locked<'_>,
@@ -132,6 +133,7 @@ impl Engine {
     }
 
     /// Has the monitor watch the wanted pages, unless nothing depends on that.
+    #[inline(always)]
     fn cover(&self, ledger: &mut Locked<'_>, wanted: Wanted) -> Coverage {
         if wanted.life == Life::Private || wanted.key.identity.is_some() {
             return Coverage::Watched;

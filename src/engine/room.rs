@@ -106,7 +106,16 @@ impl Locked<'_> {
     }
 
     /// Evicts until `cost` fits under `limit`, and adds it to what is pinned.
+    #[inline]
     fn charge(&mut self, cost: Amount, limit: Amount, struggle: &mut Struggle) -> bool {
+        let fits = cost.fits(self.pinned, limit) || self.make_room(cost, limit, struggle);
+        if fits {
+            self.pinned += cost;
+        }
+        fits
+    }
+
+    fn make_room(&mut self, cost: Amount, limit: Amount, struggle: &mut Struggle) -> bool {
         // What could never fit evicts nothing.
         if !cost.fits(Amount::default(), limit) {
             return false;
@@ -124,7 +133,6 @@ impl Locked<'_> {
                 return false;
             }
         }
-        self.pinned += cost;
         true
     }
 

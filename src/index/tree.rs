@@ -53,7 +53,7 @@ impl Node {
     }
 
     /// For a leaf.
-    #[inline]
+    #[inline(always)]
     fn visit_chains(&self, first: usize, last: usize, visit: &mut impl FnMut(EntryRef)) {
         for head in &self.links[first..=last] {
             let mut next = EntryRef::follow(head);
@@ -165,6 +165,7 @@ impl Tree {
     }
 
     /// Visits each entry that overlaps `region`. Call it in a walk or under the writer's lock.
+    #[inline]
     pub(crate) fn for_each_overlapping(&self, region: Region, mut visit: impl FnMut(EntryRef)) {
         if region.addr() == region.end() {
             return;

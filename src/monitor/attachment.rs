@@ -42,8 +42,13 @@ impl<K: Kernel> Attachment<K> {
         }
     }
 
+    /// Looks for a peer's patch first.
     fn sight(&self) -> Sight {
-        let working = self.observer.working() & self.monitors;
+        self.sight_with(self.observer.working())
+    }
+
+    fn sight_with(&self, working: u64) -> Sight {
+        let working = working & self.monitors;
         let hooks = working & HOOKS != 0;
         Sight {
             hooks,
@@ -61,6 +66,7 @@ impl<K: Kernel> Attachment<K> {
         }
     }
 
+    #[inline(always)]
     fn recall_in(&self, sight: Sight, pages: Region) -> Option<Coverage> {
         // Only hooks keep knowledge of an unwatched mapping current.
         let settles_it = |known: Known| {
@@ -130,7 +136,8 @@ impl<K: Kernel> Watch for Attachment<K> {
     }
 
     fn recall(&self, pages: Region) -> Option<Coverage> {
-        self.recall_in(self.sight(), pages)
+        // `catch_up` has just looked for patches.
+        self.recall_in(self.sight_with(self.observer.status.load()), pages)
     }
 
     fn learn(&self, pages: Region) -> Coverage {

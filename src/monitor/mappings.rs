@@ -83,6 +83,7 @@ impl Mappings {
     }
 
     /// What is known of a mapping that covers `pages`, and `useful` accepts.
+    #[inline(always)]
     pub(super) fn recall(
         &self,
         pages: Region,

@@ -212,5 +212,7 @@ impl<K: Kernel> Observer<K> {
     pub(super) fn lose(&self, monitor: u64) {
         self.report_unmapped(Region::EVERYTHING, Change::Possible);
         self.status.clear(monitor);
+        // Again, for a miss that still went by the higher rung in deciding what it may cache.
+        self.report_unmapped(Region::EVERYTHING, Change::Possible);
     }
 }
