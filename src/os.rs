@@ -15,14 +15,20 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Only a wish, for memory that has not been touched yet.
 pub(crate) fn prefer_huge_pages(region: Region) {
-    // SAFETY: this advice leaves the contents as they are.
-    unsafe {
-        libc::madvise(
-            region.addr() as *mut libc::c_void,
-            region.len(),
-            libc::MADV_HUGEPAGE,
-        )
-    };
+    advise(region, libc::MADV_HUGEPAGE);
+}
+
+/// Only a wish: kernels before 5.14 refuse.
+pub(crate) fn populate(region: Region) {
+    advise(region, libc::MADV_POPULATE_WRITE);
+}
+
+/// For advice that leaves the contents as they are.
+fn advise(region: Region, advice: i32) {
+    if let Some(pages) = region.whole_pages(page_size()) {
+        // SAFETY: it changes nothing that the program can see.
+        unsafe { libc::madvise(pages.addr() as *mut libc::c_void, pages.len(), advice) };
+    }
 }
 
 pub(crate) fn page_size() -> usize {

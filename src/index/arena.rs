@@ -9,6 +9,8 @@ use crate::os::{self, HUGE_PAGE};
 
 /// Among this many entries a hit waits for the TLB, and a huge page that is half used hardly counts.
 const HUGE_PAGES_FROM: usize = 16 << 20;
+/// Page faults are a fifth of a miss in a growing cache, and cost less in bulk.
+const POPULATED_AT_ONCE: usize = 64 << 10;
 
 pub(super) struct Arena<T> {
     blocks: Vec<(NonNull<T>, Layout)>,
@@ -36,12 +38,26 @@ impl<T> Arena<T> {
 
     /// Keeps `value` at one address until the arena is dropped.
     pub(super) fn keep(&mut self, value: T) -> NonNull<T> {
-        const { assert!(size_of::<T>() > 0 && size_of::<T>() <= HUGE_PAGE && !mem::needs_drop::<T>()) };
+        const {
+            assert!(
+                size_of::<T>() > 0
+                    && size_of::<T>() <= POPULATED_AT_ONCE
+                    && !mem::needs_drop::<T>()
+            )
+        };
         if self.room_in_last_block == 0 {
             self.add_block();
         }
         let (block, layout) = self.blocks[self.blocks.len() - 1];
         let index = layout.size() / size_of::<T>() - self.room_in_last_block;
+        let at_once = POPULATED_AT_ONCE / size_of::<T>();
+        if layout.size() >= POPULATED_AT_ONCE && index.is_multiple_of(at_once) {
+            let addr = block.addr().get() + index * size_of::<T>();
+            os::populate(Region::new(
+                addr,
+                at_once.min(self.room_in_last_block) * size_of::<T>(),
+            ));
+        }
         self.room_in_last_block -= 1;
         self.len += 1;
         // SAFETY: the place is inside the block, aligned, and given out once.
