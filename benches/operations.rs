@@ -50,9 +50,7 @@ fn slow_paths(criterion: &mut Criterion) {
     let cache: Cache<Null> = builder().reaper(false).build(Null).unwrap();
     let request = |index: usize| touch(&cache, arena.page(index));
     let fill = || (0..REGIONS).for_each(request);
-    criterion.bench_function("miss", |bencher| {
-        in_rounds(bencher, || _ = cache.flush(), request)
-    });
+    criterion.bench_function("miss", |bencher| in_rounds(bencher, || _ = cache.flush(), request));
     criterion.bench_function("invalidation", |bencher| {
         in_rounds(bencher, fill, |index| cache.invalidate(arena.page(index)))
     });

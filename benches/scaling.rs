@@ -15,20 +15,11 @@ const ROUNDS: usize = 15;
 const BATCH: usize = 500;
 
 fn median(measure: impl FnMut() -> f64) -> f64 {
-    quantile(
-        &mut std::iter::repeat_with(measure)
-            .take(ROUNDS)
-            .collect::<Vec<_>>(),
-        0.5,
-    )
+    quantile(&mut std::iter::repeat_with(measure).take(ROUNDS).collect::<Vec<_>>(), 0.5)
 }
 
 fn filled(arena: &Arena, regions: usize, limit: usize) -> Cache<Null> {
-    let cache = builder()
-        .max_regions(limit)
-        .reaper(false)
-        .build(Null)
-        .unwrap();
+    let cache = builder().max_regions(limit).reaper(false).build(Null).unwrap();
     (0..regions).for_each(|index| touch(&cache, arena.page(index)));
     cache
 }
@@ -42,14 +33,10 @@ fn by_number_of_regions() {
         let cache = filled(&arena, regions, usize::MAX);
         let mut order: Vec<usize> = (0..regions).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut order);
-        order
-            .iter()
-            .for_each(|index| touch(&cache, arena.page(*index)));
+        order.iter().for_each(|index| touch(&cache, arena.page(*index)));
         let mut batches = order.chunks_exact(BATCH).cycle();
         let time = |batch: &[usize], operation: &dyn Fn(Region)| {
-            nanoseconds_each(BATCH, || {
-                batch.iter().for_each(|index| operation(arena.page(*index)))
-            })
+            nanoseconds_each(BATCH, || batch.iter().for_each(|index| operation(arena.page(*index))))
         };
         let request = |region: Region| touch(&cache, region);
 
@@ -66,10 +53,7 @@ fn by_number_of_regions() {
             order.iter().for_each(|index| request(arena.page(*index)));
             each
         });
-        let (miss, invalidation) = (
-            quantile(&mut misses, 0.5),
-            quantile(&mut invalidations, 0.5),
-        );
+        let (miss, invalidation) = (quantile(&mut misses, 0.5), quantile(&mut invalidations, 0.5));
         println!(
             "| {regions} | {hot:.0} ns | {random:.0} ns | {miss:.0} ns | {invalidation:.0} ns | {eviction:.0} ns |"
         );
@@ -90,11 +74,7 @@ fn invalidation_of_64_gib() {
             assert_eq!(cache.collect(), regions);
             time
         });
-        let what = if len == LEN {
-            "1, of 64 GiB".to_owned()
-        } else {
-            regions.to_string()
-        };
+        let what = if len == LEN { "1, of 64 GiB".to_owned() } else { regions.to_string() };
         println!("| {what} | {:.2} µs |", time / 1e3);
     }
 }
@@ -141,9 +121,7 @@ fn hit_latencies(cache: &Cache<Null>, arena: &Arena, hot: usize) -> [f64; 3] {
     let mut next = (0..hot).cycle();
     let mut sample = || {
         let hits = || {
-            next.by_ref()
-                .take(HITS_PER_SAMPLE)
-                .for_each(|index| touch(cache, arena.page(index)))
+            next.by_ref().take(HITS_PER_SAMPLE).for_each(|index| touch(cache, arena.page(index)))
         };
         nanoseconds_each(HITS_PER_SAMPLE, hits) - clock
     };
@@ -173,15 +151,11 @@ fn hits_beside_a_busy_thread() {
         latencies
     });
     let stats = cache.stats();
-    assert!(
-        stats.evictions > 0 && disturbances.into_inner() > 0,
-        "the other thread did not run"
-    );
+    assert!(stats.evictions > 0 && disturbances.into_inner() > 0, "the other thread did not run");
     println!("\n| Hits | p50 | p99 | p99.9 |\n|---|--:|--:|--:|");
-    for (name, [p50, p99, p999]) in [
-        ("Quiet", quiet),
-        ("While another thread misses, evicts and unmaps", busy),
-    ] {
+    for (name, [p50, p99, p999]) in
+        [("Quiet", quiet), ("While another thread misses, evicts and unmaps", busy)]
+    {
         println!("| {name} | {p50:.1} ns | {p99:.1} ns | {p999:.1} ns |");
     }
 }

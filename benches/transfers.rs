@@ -28,21 +28,13 @@ fn read(ring: &mut IoUring, file: &File, buffer: Region, index: u16) {
     // SAFETY: the buffer outlives the read, which is waited for.
     unsafe { ring.submission().push(&read.build()) }.unwrap();
     ring.submit_and_wait(1).unwrap();
-    assert_eq!(
-        ring.completion().next().unwrap().result(),
-        buffer.len() as i32
-    );
+    assert_eq!(ring.completion().next().unwrap().result(), buffer.len() as i32);
 }
 
 /// An unlinked file, all of it in the page cache.
 fn source() -> File {
     let path = std::env::temp_dir().join(format!("pincache-bench-{}", std::process::id()));
-    let mut file = File::options()
-        .read(true)
-        .write(true)
-        .create_new(true)
-        .open(&path)
-        .unwrap();
+    let mut file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
     std::fs::remove_file(path).unwrap();
     file.write_all(&vec![7; LARGEST]).unwrap();
     file
@@ -50,24 +42,14 @@ fn source() -> File {
 
 fn main() {
     let mut ring = IoUring::new(4).unwrap();
-    let cache = builder()
-        .build(FixedBuffers::new(ring.as_fd(), 64).unwrap())
-        .unwrap();
+    let cache = builder().build(FixedBuffers::new(ring.as_fd(), 64).unwrap()).unwrap();
     let file = source();
 
     println!(
         "| Size | Registered once | Cached | Registered each time | Cached / once | Each time / cached |"
     );
     println!("|--:|--:|--:|--:|--:|--:|");
-    for len in [
-        4 << 10,
-        16 << 10,
-        64 << 10,
-        256 << 10,
-        1 << 20,
-        4 << 20,
-        LARGEST,
-    ] {
+    for len in [4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, LARGEST] {
         let arena = Arena::new(len);
         let buffer = arena.region();
         let in_advance = hold(&cache, buffer, Mode::Bypass);
@@ -83,17 +65,11 @@ fn main() {
                         &mut ring,
                         &file,
                         buffer,
-                        registration
-                            .as_ref()
-                            .unwrap_or(&in_advance)
-                            .handle()
-                            .index(),
+                        registration.as_ref().unwrap_or(&in_advance).handle().index(),
                     );
                 };
                 transfer();
-                samples[way].push(nanoseconds_each(reads, || {
-                    (0..reads).for_each(|_| transfer())
-                }));
+                samples[way].push(nanoseconds_each(reads, || (0..reads).for_each(|_| transfer())));
             }
         }
         let [once, cached, each] = samples.map(|mut samples| quantile(&mut samples, 0.5) / 1e3);

@@ -18,12 +18,7 @@ impl Registrar for Device {
         // `Exhausted` makes the cache evict something and try again. `Failed` goes straight to the caller.
         let no_key_left =
             || RegisterError::Exhausted(io::Error::other("the device has no key left"));
-        let key = self
-            .free_keys
-            .lock()
-            .unwrap()
-            .pop()
-            .ok_or_else(no_key_left)?;
+        let key = self.free_keys.lock().unwrap().pop().ok_or_else(no_key_left)?;
         // A real backend pins the region here.
         println!("  device: key {key} now covers {}", request.region());
         Ok(key)
@@ -37,9 +32,7 @@ impl Registrar for Device {
 }
 
 fn main() -> Result<(), pincache::Error> {
-    let cache = Cache::builder().build(Device {
-        free_keys: Mutex::new(vec![4, 3, 2, 1]),
-    })?;
+    let cache = Cache::builder().build(Device { free_keys: Mutex::new(vec![4, 3, 2, 1]) })?;
     println!("monitor: {}", cache.rung());
     let buffers = vec![vec![1u8; 256 * 1024]; 6];
 

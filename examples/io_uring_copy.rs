@@ -71,12 +71,6 @@ unsafe fn complete(ring: &mut IoUring, operation: squeue::Entry) -> io::Result<u
     while ring.completion().is_empty() {
         ring.submit_and_wait(1)?;
     }
-    let result = ring
-        .completion()
-        .next()
-        .expect("a completion is waiting")
-        .result();
-    result
-        .try_into()
-        .map_err(|_| io::Error::from_raw_os_error(-result))
+    let result = ring.completion().next().expect("a completion is waiting").result();
+    result.try_into().map_err(|_| io::Error::from_raw_os_error(-result))
 }

@@ -10,16 +10,8 @@ use pincache::backend::key_table::{Addressing, KeyTable, Operation, Refusal};
 use pincache::{Access, Cache, Mode, Region};
 
 enum Message {
-    Put {
-        key: u64,
-        address: u64,
-        payload: Vec<u8>,
-    },
-    Get {
-        key: u64,
-        address: u64,
-        len: u64,
-    },
+    Put { key: u64, address: u64, payload: Vec<u8> },
+    Get { key: u64, address: u64, len: u64 },
 }
 
 type Reply = Result<Vec<u8>, Refusal>;
@@ -27,11 +19,7 @@ type Reply = Result<Vec<u8>, Refusal>;
 /// The target's progress engine. It trusts nothing in a message.
 fn serve(table: &KeyTable, message: Message) -> Reply {
     match message {
-        Message::Put {
-            key,
-            address,
-            payload,
-        } => {
+        Message::Put { key, address, payload } => {
             let grant = table.grant(key, address, payload.len() as u64, Operation::Write)?;
             // SAFETY: the owner leaves the window alone until its key is revoked.
             unsafe { grant.write(&payload) }?;
@@ -58,9 +46,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let (network, inbox) = mpsc::channel::<(Message, Sender<Reply>)>();
     thread::spawn(move || {
-        inbox
-            .iter()
-            .try_for_each(|(message, reply_to)| reply_to.send(serve(&table, message)))
+        inbox.iter().try_for_each(|(message, reply_to)| reply_to.send(serve(&table, message)))
     });
     let send = |message| -> Result<Reply, Box<dyn Error>> {
         let (reply_to, reply) = mpsc::channel();
@@ -75,45 +61,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     // SAFETY: the window is not touched again until the key has been revoked.
     let registration = unsafe { cache.register_raw(region, rights, Mode::Cached) }?;
     let key = registration.handle().value();
-    let address = registration
-        .handle()
-        .remote_address(region.addr())
-        .expect("the key covers the window");
+    let address =
+        registration.handle().remote_address(region.addr()).expect("the key covers the window");
 
     // The peer.
-    send(Message::Put {
-        key,
-        address,
-        payload: b"hello, world".into(),
-    })??;
-    let got = send(Message::Get {
-        key,
-        address: address + 7,
-        len: 5,
-    })??;
+    send(Message::Put { key, address, payload: b"hello, world".into() })??;
+    let got = send(Message::Get { key, address: address + 7, len: 5 })??;
     println!("get:               {}", String::from_utf8(got)?);
-    println!(
-        "get past the end:  {:?}",
-        send(Message::Get {
-            key,
-            address,
-            len: u64::MAX
-        })?
-    );
+    println!("get past the end:  {:?}", send(Message::Get { key, address, len: u64::MAX })?);
 
     // The target takes the window back.
     registration.revoke().wait()?;
-    println!(
-        "get after revoke:  {:?}",
-        send(Message::Get {
-            key,
-            address,
-            len: 5
-        })?
-    );
-    println!(
-        "the window holds:  {}",
-        String::from_utf8_lossy(&window.0[..12])
-    );
+    println!("get after revoke:  {:?}", send(Message::Get { key, address, len: 5 })?);
+    println!("the window holds:  {}", String::from_utf8_lossy(&window.0[..12]));
     Ok(cache.close()?)
 }

@@ -45,11 +45,7 @@ impl Access {
             (bits as u16 & Self::RIGHTS)
                 | ((bits >> Self::ATTRIBUTE_SHIFT) as u16 & Self::ATTRIBUTES),
         );
-        if access.bits() == bits {
-            Some(access)
-        } else {
-            None
-        }
+        if access.bits() == bits { Some(access) } else { None }
     }
 
     /// The bits of this set.

@@ -109,21 +109,12 @@ impl<R: Registrar> Cache<R> {
         reaper: bool,
         print_stats: bool,
     ) -> Result<Self, Error> {
-        let mut owner = Owner {
-            engine: engine.clone(),
-            reaper: None,
-            print_stats: false,
-        };
+        let mut owner = Owner { engine: engine.clone(), reaper: None, print_stats: false };
         if reaper {
             owner.reaper = Some(Reaper::start(&engine)?);
         }
         owner.print_stats = print_stats;
-        Ok(Self {
-            engine,
-            registrar,
-            owner: Arc::new(owner),
-            exactly: PhantomData,
-        })
+        Ok(Self { engine, registrar, owner: Arc::new(owner), exactly: PhantomData })
     }
 
     /// Registers `buffer` for local use, or finds that it already is.
@@ -191,9 +182,7 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         mode: Mode,
     ) -> Result<Registration<'static, R>, Error> {
-        self.engine
-            .request(region, access, mode)
-            .map(Registration::new)
+        self.engine.request(region, access, mode).map(Registration::new)
     }
 
     /// A registration that covers `region` with at least these rights, if there is one. It never
@@ -254,8 +243,7 @@ impl<R: Registrar> Cache<R> {
     pub fn entries(&self) -> Vec<EntryInfo> {
         self.engine.catch_up();
         let mut entries = Vec::new();
-        self.engine
-            .for_each_registration(|entry| entries.push(entry));
+        self.engine.for_each_registration(|entry| entries.push(entry));
         entries.sort_by_key(|entry| (entry.region.addr(), entry.region.len()));
         entries
     }
@@ -294,9 +282,7 @@ impl<R> Clone for Cache<R> {
 
 impl<R> fmt::Debug for Cache<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cache")
-            .field("rung", &self.engine.watch.rung())
-            .finish_non_exhaustive()
+        f.debug_struct("Cache").field("rung", &self.engine.watch.rung()).finish_non_exhaustive()
     }
 }
 

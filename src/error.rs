@@ -59,13 +59,7 @@ pub(crate) enum Cause {
         "cannot register {asked}: {why}, and nothing is left to evict \
          ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})"
     )]
-    Exhausted {
-        asked: Region,
-        why: Shortage,
-        pinned: usize,
-        regions: usize,
-        memlock: String,
-    },
+    Exhausted { asked: Region, why: Shortage, pinned: usize, regions: usize, memlock: String },
     #[error("cannot register {0}: {1}")]
     Backend(Region, io::Error),
     #[error("cannot tell whether {0:#x} is device memory: {1}")]
@@ -122,10 +116,7 @@ impl Error {
     /// The error that the registrar, the device query or the system gave, if there is one.
     pub fn io_error(&self) -> Option<&io::Error> {
         match &*self.0 {
-            Cause::Exhausted {
-                why: Shortage::Backend(error),
-                ..
-            }
+            Cause::Exhausted { why: Shortage::Backend(error), .. }
             | Cause::Backend(_, error)
             | Cause::DeviceQuery(_, error)
             | Cause::System(_, error) => Some(error),

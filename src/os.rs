@@ -35,10 +35,7 @@ pub(crate) fn page_size() -> usize {
     if cfg!(pincache_loom) {
         return 4096;
     }
-    sysconf(SysconfVar::PAGE_SIZE)
-        .ok()
-        .flatten()
-        .map_or(4096, |size| size as usize)
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
 }
 
 /// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
@@ -68,9 +65,8 @@ pub(crate) fn default_max_bytes() -> usize {
 
 /// The capability counts only in the first user namespace, which maps every id to itself.
 fn exempt_from_memlock() -> bool {
-    let first_namespace = fs::read_to_string("/proc/self/uid_map").map_or(true, |map| {
-        map.split_whitespace().eq(["0", "0", "4294967295"])
-    });
+    let first_namespace = fs::read_to_string("/proc/self/uid_map")
+        .map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]));
     first_namespace
         && field("/proc/self/status", "CapEff:")
             .and_then(|hex| u64::from_str_radix(&hex, 16).ok())
@@ -78,12 +74,7 @@ fn exempt_from_memlock() -> bool {
 }
 
 fn available_memory() -> Option<usize> {
-    Some(
-        field("/proc/meminfo", "MemAvailable:")?
-            .parse::<usize>()
-            .ok()?
-            * 1024,
-    )
+    Some(field("/proc/meminfo", "MemAvailable:")?.parse::<usize>().ok()? * 1024)
 }
 
 /// The tightest `memory.max` from this process's control group up, as a batch system sets it.
@@ -91,13 +82,7 @@ fn control_group_limit() -> Option<usize> {
     let group = format!("/sys/fs/cgroup{}", field("/proc/self/cgroup", "0::")?);
     std::path::Path::new(&group)
         .ancestors()
-        .filter_map(|dir| {
-            fs::read_to_string(dir.join("memory.max"))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
-        })
+        .filter_map(|dir| fs::read_to_string(dir.join("memory.max")).ok()?.trim().parse().ok())
         .min()
 }
 

@@ -23,9 +23,7 @@ struct StopSignal {
 impl StopSignal {
     fn is_raised_within(&self, time: Duration) -> bool {
         let raised = self.raised.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self
-            .changed
-            .wait_timeout_while(raised, time, |raised| !*raised);
+        let waited = self.changed.wait_timeout_while(raised, time, |raised| !*raised);
         *waited.unwrap_or_else(PoisonError::into_inner).0
     }
 }
@@ -43,31 +41,17 @@ impl Reaper {
             move || run(&engine, &stop)
         };
         let thread = os::without_signals(|| {
-            thread::Builder::new()
-                .name("pincache-reaper".into())
-                .spawn(work)
+            thread::Builder::new().name("pincache-reaper".into()).spawn(work)
         })
         .map_err(|error| Cause::System("start the reaper thread", error))?;
         engine.reaper.get_or_init(|| thread.thread().clone());
-        Ok(Self {
-            stop,
-            thread: Mutex::new(Some(thread)),
-        })
+        Ok(Self { stop, thread: Mutex::new(Some(thread)) })
     }
 
     pub(crate) fn stop(&self) {
-        *self
-            .stop
-            .raised
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = true;
+        *self.stop.raised.lock().unwrap_or_else(PoisonError::into_inner) = true;
         self.stop.changed.notify_all();
-        let Some(thread) = self
-            .thread
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-        else {
+        let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() else {
             return;
         };
         thread.thread().unpark();
@@ -80,9 +64,7 @@ impl Reaper {
 
 fn run(engine: &Engine, stop: &StopSignal) {
     let mut timer = engine.books.limits.idle_timeout.map(IdleTimer::new);
-    let linger = timer
-        .as_ref()
-        .map_or(LINGER, |timer| timer.step().min(LINGER));
+    let linger = timer.as_ref().map_or(LINGER, |timer| timer.step().min(LINGER));
     // A callback on this thread can swallow an unpark, so each reason to wake is checked before parking.
     while !stop.is_raised_within(Duration::ZERO) {
         match timer.as_ref().filter(|_| engine.has_idle_entries()) {
@@ -109,10 +91,7 @@ struct IdleTimer {
 
 impl IdleTimer {
     fn new(timeout: Duration) -> Self {
-        Self {
-            timeout,
-            ended: VecDeque::new(),
-        }
+        Self { timeout, ended: VecDeque::new() }
     }
 
     fn step(&self) -> Duration {
@@ -120,11 +99,7 @@ impl IdleTimer {
     }
 
     fn expire(&mut self, engine: &Engine) {
-        if self
-            .ended
-            .back()
-            .is_none_or(|(_, time)| time.elapsed() >= self.step())
-        {
+        if self.ended.back().is_none_or(|(_, time)| time.elapsed() >= self.step()) {
             self.ended.push_back((engine.end_tick(), Instant::now()));
         }
         while let Some(&(tick, time)) = self.ended.front()

@@ -53,11 +53,7 @@ impl<R: Registrar> Registration<'_, R> {
     /// `hold` must be on a completed entry that `R` registered.
     #[inline(always)]
     pub(crate) fn new(hold: Hold) -> Self {
-        Self {
-            hold,
-            _borrow: Borrow(PhantomData),
-            registrar: PhantomData,
-        }
+        Self { hold, _borrow: Borrow(PhantomData), registrar: PhantomData }
     }
 
     #[inline(always)]
@@ -138,10 +134,7 @@ pub struct RegistrationMut<'buffer, T, R: Registrar> {
 
 impl<'buffer, T, R: Registrar> RegistrationMut<'buffer, T, R> {
     pub(crate) fn new(registration: Registration<'buffer, R>, buffer: &'buffer mut [T]) -> Self {
-        Self {
-            registration,
-            buffer,
-        }
+        Self { registration, buffer }
     }
 
     /// The registration, for its handle.

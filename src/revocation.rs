@@ -63,9 +63,7 @@ impl Revocation {
             if let Some(result) = result.clone() {
                 return Some(result.map_err(|error| Cause::Deregistration(1, error).into()));
             }
-            let left = timeout
-                .checked_sub(began.elapsed())
-                .filter(|left| !left.is_zero())?;
+            let left = timeout.checked_sub(began.elapsed()).filter(|left| !left.is_zero())?;
             if in_callback() {
                 return Some(Err(Cause::Reentrant.into()));
             }
@@ -81,8 +79,6 @@ impl Revocation {
 
 impl fmt::Debug for Revocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Revocation")
-            .field(&self.wait_timeout(Duration::ZERO))
-            .finish()
+        f.debug_tuple("Revocation").field(&self.wait_timeout(Duration::ZERO)).finish()
     }
 }

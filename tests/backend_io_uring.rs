@@ -23,11 +23,7 @@ fn ring() -> Option<IoUring> {
 /// No monitor and no reaper, so that only the test decides when the backend is called.
 fn cache_on(ring: &IoUring, slots: u16) -> Cache<FixedBuffers> {
     let table = FixedBuffers::new(ring.as_fd(), slots).unwrap();
-    Cache::builder()
-        .monitor(Monitor::External)
-        .reaper(false)
-        .build(table)
-        .unwrap()
+    Cache::builder().monitor(Monitor::External).reaper(false).build(table).unwrap()
 }
 
 fn pin(
@@ -77,9 +73,7 @@ fn a_slot_pins_the_pages_until_it_is_deregistered() {
 
     cache.flush();
     assert_eq!(
-        word_behind(&mut ring, index, memory.all())
-            .unwrap_err()
-            .raw_os_error(),
+        word_behind(&mut ring, index, memory.all()).unwrap_err().raw_os_error(),
         Some(libc::EFAULT)
     );
     let index = pin(&cache, memory.all()).unwrap().handle().index();
@@ -94,10 +88,7 @@ fn a_full_table_evicts_and_fails_only_when_all_is_held() {
         let buffer = memory.buffer(stamp as usize);
         fill(buffer, stamp);
         let pinned = pin(&cache, buffer).unwrap();
-        assert_eq!(
-            word_behind(&mut ring, pinned.handle().index(), buffer).unwrap(),
-            stamp
-        );
+        assert_eq!(word_behind(&mut ring, pinned.handle().index(), buffer).unwrap(), stamp);
     }
 
     let _held = [0, 1].map(|index| pin(&cache, memory.buffer(index)).unwrap());
@@ -121,32 +112,20 @@ fn memory_that_cannot_be_pinned_costs_no_slot_and_no_entry() {
     assert_says(pin(&cache, holed.all()).unwrap_err(), "mapped");
 
     drop(pin(&cache, good.buffer(1)).unwrap());
-    assert_eq!(
-        (cache.stats().idle.entries, cache.stats().evictions),
-        (2, 0)
-    );
+    assert_eq!((cache.stats().idle.entries, cache.stats().evictions), (2, 0));
 }
 
 #[test]
 fn bad_arguments_are_explained() {
     let Some(ring) = ring() else { return };
     for slots in [0, FixedBuffers::MAX_SLOTS + 1] {
-        assert_says(
-            FixedBuffers::new(ring.as_fd(), slots).unwrap_err(),
-            "1 to 16384 slots",
-        );
+        assert_says(FixedBuffers::new(ring.as_fd(), slots).unwrap_err(), "1 to 16384 slots");
     }
     let not_a_ring = File::open("/dev/null").unwrap();
-    assert_says(
-        FixedBuffers::new(not_a_ring.as_fd(), 1).unwrap_err(),
-        "not an io_uring",
-    );
+    assert_says(FixedBuffers::new(not_a_ring.as_fd(), 1).unwrap_err(), "not an io_uring");
 
     let _first = FixedBuffers::new(ring.as_fd(), 1).unwrap();
-    assert_says(
-        FixedBuffers::new(ring.as_fd(), 1).unwrap_err(),
-        "already has a buffer table",
-    );
+    assert_says(FixedBuffers::new(ring.as_fd(), 1).unwrap_err(), "already has a buffer table");
 }
 
 #[test]
@@ -192,16 +171,11 @@ fn a_forked_child_leaves_the_parents_table_alone() {
         drop(cache);
         let mut table = Some(FixedBuffers::new(ring.as_fd(), 1).unwrap());
         forked(|| {
-            let cache = Cache::builder()
-                .monitor(Monitor::External)
-                .build(table.take().unwrap())
-                .unwrap();
+            let cache =
+                Cache::builder().monitor(Monitor::External).build(table.take().unwrap()).unwrap();
             assert_says(pin(&cache, memory.all()).unwrap_err(), "parent process");
         });
-        assert_says(
-            FixedBuffers::new(ring.as_fd(), 1).unwrap_err(),
-            "already has a buffer table",
-        );
+        assert_says(FixedBuffers::new(ring.as_fd(), 1).unwrap_err(), "already has a buffer table");
     });
 }
 
@@ -221,11 +195,8 @@ fn memlock_room_can_be_reused_right_after_an_eviction() {
 
         let Some(ring) = ring() else { return };
         let table = FixedBuffers::new(ring.as_fd(), 4).unwrap();
-        let cache = Cache::builder()
-            .monitor(Monitor::External)
-            .max_bytes(usize::MAX)
-            .build(table)
-            .unwrap();
+        let cache =
+            Cache::builder().monitor(Monitor::External).max_bytes(usize::MAX).build(table).unwrap();
         let over_half = || Mapping::new(LIMIT as usize / 2 / page_size() + 1);
         for memory in &[over_half(), over_half(), over_half()] {
             drop(pin(&cache, memory.all()).unwrap());

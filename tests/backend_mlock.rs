@@ -10,11 +10,7 @@ use support::process::forked;
 use support::{Mapping, in_parallel, isolated, page_size, pages};
 
 fn cache() -> Cache<Mlock> {
-    Cache::builder()
-        .monitor(Monitor::External)
-        .max_bytes(usize::MAX)
-        .build(Mlock::new())
-        .unwrap()
+    Cache::builder().monitor(Monitor::External).max_bytes(usize::MAX).build(Mlock::new()).unwrap()
 }
 
 fn lock(
@@ -37,10 +33,7 @@ fn locked(region: Region) -> String {
             '.'
         }
     };
-    (region.addr()..region.end())
-        .step_by(page_size())
-        .map(page)
-        .collect()
+    (region.addr()..region.end()).step_by(page_size()).map(page).collect()
 }
 
 #[test]
@@ -64,16 +57,7 @@ fn new_pages_under_an_old_registration_are_locked_afresh() {
     let old = lock(&cache, memory.all(), Mode::Bypass).unwrap();
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
     // SAFETY: the pages are the mapping's.
-    unsafe {
-        libc::mmap(
-            memory.all().addr() as _,
-            pages(2),
-            libc::PROT_READ,
-            flags,
-            -1,
-            0,
-        )
-    };
+    unsafe { libc::mmap(memory.all().addr() as _, pages(2), libc::PROT_READ, flags, -1, 0) };
     assert_eq!(locked(memory.all()), "..");
 
     let _new = lock(&cache, memory.all(), Mode::Bypass).unwrap();

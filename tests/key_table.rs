@@ -32,10 +32,7 @@ fn insert(
 
 fn cached_table(addressing: Addressing) -> (KeyTable, Cache<KeyTable>) {
     let table = KeyTable::new(addressing);
-    (
-        table.clone(),
-        Cache::builder().reaper(false).build(table).unwrap(),
-    )
+    (table.clone(), Cache::builder().reaper(false).build(table).unwrap())
 }
 
 fn expose(cache: &Cache<KeyTable>, region: Region) -> Registration<'static, KeyTable> {
@@ -50,26 +47,14 @@ fn a_put_and_a_get_cross_the_buffers_of_a_vectored_key() {
     let table = KeyTable::new(Addressing::Offset);
     let mut memory = *b"..........";
     let start = memory.as_mut_ptr().expose_provenance();
-    let buffers = [
-        Region::new(start + 6, 3),
-        Region::new(start, 1),
-        Region::new(start + 2, 3),
-    ];
+    let buffers = [Region::new(start + 6, 3), Region::new(start, 1), Region::new(start + 2, 3)];
     let key = insert(&table, &buffers, read_write(), None).unwrap();
 
     let mut reply = [0; 7];
     // SAFETY: nothing else touches `memory` meanwhile.
     unsafe {
-        table
-            .grant(key.value(), 1, 5, Write)
-            .unwrap()
-            .write(b"abcde")
-            .unwrap();
-        table
-            .grant(key.value(), 0, 7, Read)
-            .unwrap()
-            .read(&mut reply)
-            .unwrap();
+        table.grant(key.value(), 1, 5, Write).unwrap().write(b"abcde").unwrap();
+        table.grant(key.value(), 0, 7, Read).unwrap().read(&mut reply).unwrap();
     }
     assert_eq!((&memory, &reply), (b"c.de...ab.", b".abcde."));
 }
@@ -82,10 +67,7 @@ fn a_grant_copies_only_what_was_granted() {
         [Read, Write].map(|operation| table.grant(key.value(), 0, 4, operation).unwrap());
     // SAFETY: nothing else touches the mapping.
     unsafe {
-        assert_eq!(
-            (get.write(&[1; 4]), put.read(&mut [0; 4])),
-            (Err(Denied), Err(Denied))
-        );
+        assert_eq!((get.write(&[1; 4]), put.read(&mut [0; 4])), (Err(Denied), Err(Denied)));
         assert_eq!(
             (put.write(&[1; 5]), get.read(&mut [0; 3])),
             (Err(OutOfBounds), Err(OutOfBounds))
@@ -116,28 +98,14 @@ fn a_requested_key_is_refused_while_it_is_in_use() {
     let key = insert(&table, &SOMEWHERE, Access::REMOTE_READ, Some(42)).unwrap();
     assert_eq!(key.value(), 42);
     assert_eq!(
-        insert(&table, &SOMEWHERE, read_write(), Some(42))
-            .unwrap_err()
-            .kind(),
+        insert(&table, &SOMEWHERE, read_write(), Some(42)).unwrap_err().kind(),
         ErrorKind::AlreadyExists
     );
-    assert_eq!(
-        table.grant(42, 0, 1, Write).err(),
-        Some(Denied),
-        "the first key is untouched"
-    );
+    assert_eq!(table.grant(42, 0, 1, Write).err(), Some(Denied), "the first key is untouched");
 
-    let foreign = insert(
-        &KeyTable::new(Addressing::Offset),
-        &SOMEWHERE,
-        read_write(),
-        Some(42),
-    )
-    .unwrap();
-    assert_eq!(
-        table.remove(foreign).unwrap_err().kind(),
-        ErrorKind::NotFound
-    );
+    let foreign =
+        insert(&KeyTable::new(Addressing::Offset), &SOMEWHERE, read_write(), Some(42)).unwrap();
+    assert_eq!(table.remove(foreign).unwrap_err().kind(), ErrorKind::NotFound);
     assert!(table.grant(42, 0, 1, Read).is_ok());
 
     table.remove(key).unwrap().wait();
@@ -149,16 +117,11 @@ fn a_requested_key_is_refused_while_it_is_in_use() {
 fn bad_buffers_are_refused() {
     let table = KeyTable::new(Addressing::VirtualAddress);
     let half = Region::new(1, usize::MAX / 2 + 1);
-    for buffers in [
-        &[][..],
-        &[SOMEWHERE[0], Region::new(8, 0)],
-        &[Region::new(usize::MAX, 2)],
-        &[half, half],
-    ] {
+    for buffers in
+        [&[][..], &[SOMEWHERE[0], Region::new(8, 0)], &[Region::new(usize::MAX, 2)], &[half, half]]
+    {
         assert_eq!(
-            insert(&table, buffers, read_write(), None)
-                .unwrap_err()
-                .kind(),
+            insert(&table, buffers, read_write(), None).unwrap_err().kind(),
             ErrorKind::InvalidInput
         );
     }
@@ -167,20 +130,10 @@ fn bad_buffers_are_refused() {
 #[test]
 fn issued_keys_follow_no_pattern() {
     let issue = || {
-        insert(
-            &KeyTable::new(Addressing::Offset),
-            &SOMEWHERE,
-            read_write(),
-            None,
-        )
-        .unwrap()
-        .value()
+        insert(&KeyTable::new(Addressing::Offset), &SOMEWHERE, read_write(), None).unwrap().value()
     };
     let keys: Vec<u64> = (0..1000).map(|_| issue()).collect();
-    let steps: HashSet<u64> = keys
-        .windows(2)
-        .map(|pair| pair[1].wrapping_sub(pair[0]))
-        .collect();
+    let steps: HashSet<u64> = keys.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
     assert_eq!(steps.len(), 999);
     for bit in 0..64 {
         // Nine standard deviations.
@@ -217,25 +170,14 @@ fn a_cached_key_is_reused_and_works_until_it_is_evicted() {
         let address = again.handle().remote_address(buffer.addr()).unwrap();
         assert_eq!(
             address,
-            if addressing == Addressing::Offset {
-                100
-            } else {
-                buffer.addr() as u64
-            }
+            if addressing == Addressing::Offset { 100 } else { buffer.addr() as u64 }
         );
         drop(again);
         assert_eq!(
-            table
-                .grant(key, address, 50, Read)
-                .unwrap()
-                .segments()
-                .collect::<Vec<_>>(),
+            table.grant(key, address, 50, Read).unwrap().segments().collect::<Vec<_>>(),
             [buffer]
         );
-        assert_eq!(
-            table.grant(key, address, pages(1) as u64, Read).err(),
-            Some(OutOfBounds)
-        );
+        assert_eq!(table.grant(key, address, pages(1) as u64, Read).err(), Some(OutOfBounds));
 
         assert!(cache.evict_one());
         assert_eq!(table.grant(key, address, 50, Read).err(), Some(UnknownKey));

@@ -20,10 +20,7 @@ fn stand_in() -> Option<&'static Library> {
     static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
     let build = || {
         if !std::path::Path::new("/usr/include/infiniband/verbs.h").exists() {
-            assert!(
-                std::env::var("CI").as_deref() != Ok("true"),
-                "CI must install libibverbs-dev"
-            );
+            assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must install libibverbs-dev");
             // Unlike `eprintln!`, this is not swallowed by the test harness.
             let notice = b"skipped: infiniband/verbs.h is not installed\n";
             std::io::stderr().write_all(notice).unwrap();
@@ -33,10 +30,7 @@ fn stand_in() -> Option<&'static Library> {
         let compiled = Command::new("cc")
             .args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"])
             .args(["-Wl,-soname,libibverbs.so.1", "-o", path])
-            .arg(concat!(
-                env!("CARGO_MANIFEST_DIR"),
-                "/tests/verbs_stand_in.c"
-            ))
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/verbs_stand_in.c"))
             .status();
         assert!(compiled.unwrap().success());
         // SAFETY: the stand-in has no initialisers.
@@ -49,14 +43,8 @@ fn describe(region: &MemoryRegion) -> String {
     type Describe = unsafe extern "C" fn(*mut c_void) -> *const c_char;
     // SAFETY: that is the function's type, the region is live, and the text is copied at once.
     unsafe {
-        let describe = stand_in()
-            .unwrap()
-            .get::<Describe>(b"stand_in_describe\0")
-            .unwrap();
-        CStr::from_ptr(describe(region.as_ptr()))
-            .to_str()
-            .unwrap()
-            .to_owned()
+        let describe = stand_in().unwrap().get::<Describe>(b"stand_in_describe\0").unwrap();
+        CStr::from_ptr(describe(region.as_ptr())).to_str().unwrap().to_owned()
     }
 }
 
@@ -76,9 +64,7 @@ fn cache_with_keys(capacity: i32) -> Option<(Cache<Verbs>, &'static Domain)> {
     domain.capacity.store(capacity, SeqCst);
     // SAFETY: this is a protection domain of the stand-in, and is never freed.
     let verbs = unsafe { Verbs::new(ptr::from_ref(domain).cast_mut().cast()) }.unwrap();
-    let builder = Cache::builder()
-        .monitor(Monitor::External)
-        .max_bytes(usize::MAX);
+    let builder = Cache::builder().monitor(Monitor::External).max_bytes(usize::MAX);
     Some((builder.build(verbs).unwrap(), domain))
 }
 
@@ -105,19 +91,13 @@ fn range_rights_and_keys_agree_with_the_header() {
         (Access::REMOTE_READ, " REMOTE_READ"),
         (Access::REMOTE_WRITE, " LOCAL_WRITE REMOTE_WRITE"),
         (Access::REMOTE_ATOMIC, " LOCAL_WRITE REMOTE_ATOMIC"),
-        (
-            Access::REMOTE_READ | Access::RELAXED_ORDERING,
-            " REMOTE_READ RELAXED_ORDERING",
-        ),
+        (Access::REMOTE_READ | Access::RELAXED_ORDERING, " REMOTE_READ RELAXED_ORDERING"),
     ] {
         // SAFETY: the stand-in's keys reach no memory.
         let registration = unsafe { cache.register_raw(range(0), access, Mode::Bypass) }.unwrap();
         let region = registration.handle();
         let (lkey, rkey) = (region.lkey(), region.rkey());
-        assert_eq!(
-            describe(region),
-            format!("0x100000+65536 lkey={lkey} rkey={rkey}{flags}")
-        );
+        assert_eq!(describe(region), format!("0x100000+65536 lkey={lkey} rkey={rkey}{flags}"));
     }
 }
 
@@ -127,10 +107,7 @@ fn running_out_of_keys_evicts_and_retries() {
         return;
     };
     for index in 0..32 {
-        assert_eq!(
-            use_range(&cache, index).unwrap(),
-            use_range(&cache, index).unwrap()
-        );
+        assert_eq!(use_range(&cache, index).unwrap(), use_range(&cache, index).unwrap());
     }
     assert!(cache.stats().retries > 0);
     cache.close().unwrap();
@@ -159,10 +136,7 @@ fn eperm_is_exhaustion_only_under_a_memlock_limit_of_zero() {
     // No other test here depends on the limit.
     let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap();
     setrlimit(Resource::RLIMIT_MEMLOCK, 0, hard).unwrap();
-    assert_eq!(
-        use_range(&cache, 0).unwrap_err().kind(),
-        ErrorKind::Exhausted
-    );
+    assert_eq!(use_range(&cache, 0).unwrap_err().kind(), ErrorKind::Exhausted);
     if hard > 0 {
         setrlimit(Resource::RLIMIT_MEMLOCK, hard, hard).unwrap();
         assert_eq!(use_range(&cache, 0).unwrap_err().kind(), ErrorKind::Backend);

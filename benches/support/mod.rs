@@ -81,13 +81,8 @@ impl Arena {
 impl Drop for Arena {
     fn drop(&mut self) {
         // SAFETY: our own mapping.
-        unsafe {
-            munmap(
-                NonNull::new(self.0.addr() as *mut c_void).unwrap(),
-                self.0.len(),
-            )
-        }
-        .unwrap();
+        unsafe { munmap(NonNull::new(self.0.addr() as *mut c_void).unwrap(), self.0.len()) }
+            .unwrap();
     }
 }
 

@@ -49,10 +49,7 @@ impl Failure {
     #[cold]
     #[inline(never)]
     pub(crate) fn bad_bits(name: &str, bits: u32) -> Self {
-        Self::new(
-            libc::EINVAL,
-            format_args!("{bits:#x} is not a valid `{name}`"),
-        )
+        Self::new(libc::EINVAL, format_args!("{bits:#x} is not a valid `{name}`"))
     }
 }
 

@@ -83,9 +83,7 @@ pub unsafe extern "C" fn pincache_invalidate(
 ) {
     // SAFETY: the header's rules.
     let cache = unsafe { cache.as_ref() };
-    or_else((), || {
-        cache.map(|cache| cache.invalidate(region(addr, len)))
-    });
+    or_else((), || cache.map(|cache| cache.invalidate(region(addr, len))));
 }
 
 /// Deregisters the least recently used idle registration of the cache's budget, or gives -ENOENT.

@@ -64,12 +64,8 @@ pub unsafe extern "C" fn pincache_config_share_budget(
 ) -> c_int {
     status(|| {
         // SAFETY: the header's rules, and no other thread uses a configuration that is changing.
-        let (config, cache) = unsafe {
-            (
-                non_null(config, "config")?.as_mut(),
-                borrow(cache, "cache")?,
-            )
-        };
+        let (config, cache) =
+            unsafe { (non_null(config, "config")?.as_mut(), borrow(cache, "cache")?) };
         config.update(|builder| builder.budget(&cache.budget()));
         Ok(())
     })

@@ -46,12 +46,7 @@ struct AllocationCallback {
 impl DeviceMemory for AllocationCallback {
     fn allocation_at(&self, addr: usize) -> io::Result<Option<Allocation>> {
         let addr = ptr::with_exposed_provenance(addr);
-        let mut found = pincache_allocation {
-            addr: ptr::null_mut(),
-            len: 0,
-            id: 0,
-            device: 0,
-        };
+        let mut found = pincache_allocation { addr: ptr::null_mut(), len: 0, id: 0, device: 0 };
         // SAFETY: the caller of `pincache_config_set_device_memory` vouched for both.
         callback_result(unsafe { (self.query)(self.context.0, addr, &mut found) })?;
         let range = region(found.addr, found.len);

@@ -184,19 +184,12 @@ pub unsafe extern "C" fn pincache_list_entries(
 /// "hooks", "external", or "none" when nothing can watch and so nothing is left pinned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_monitor(cache: *const pincache_t) -> *const c_char {
-    const NAMES: [&CStr; 5] = [
-        c"hooks+userfaultfd",
-        c"userfaultfd",
-        c"hooks",
-        c"external",
-        c"none",
-    ];
+    const NAMES: [&CStr; 5] =
+        [c"hooks+userfaultfd", c"userfaultfd", c"hooks", c"external", c"none"];
     or_else(ptr::null(), || {
         // SAFETY: the header's rules.
         let rung = unsafe { cache.as_ref() }?.rung();
-        let name = NAMES
-            .into_iter()
-            .find(|name| name.to_bytes() == rung.name().as_bytes());
+        let name = NAMES.into_iter().find(|name| name.to_bytes() == rung.name().as_bytes());
         Some(name.unwrap_or(c"unknown").as_ptr())
     })
 }

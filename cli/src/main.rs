@@ -59,11 +59,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
-    let text = if json {
-        serde_json::to_string_pretty(report)? + "\n"
-    } else {
-        report.to_string()
-    };
+    let text = if json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot print the report"),
@@ -72,17 +68,9 @@ fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
 
 /// An error and its causes on one line, leaving out causes that the message already quotes.
 fn describe(error: &anyhow::Error) -> String {
-    error
-        .chain()
-        .skip(1)
-        .map(ToString::to_string)
-        .fold(error.to_string(), |line, cause| {
-            if line.contains(&cause) {
-                line
-            } else {
-                format!("{line}: {cause}")
-            }
-        })
+    error.chain().skip(1).map(ToString::to_string).fold(error.to_string(), |line, cause| {
+        if line.contains(&cause) { line } else { format!("{line}: {cause}") }
+    })
 }
 
 /// A cache that takes its settings from the environment, but for a monitor named on the command line.

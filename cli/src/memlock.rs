@@ -38,14 +38,11 @@ impl Memlock {
 
 fn has_ipc_lock() -> Option<bool> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
-    let capabilities = status
-        .lines()
-        .find_map(|line| line.strip_prefix("CapEff:"))?;
+    let capabilities = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
     let capabilities = u64::from_str_radix(capabilities.trim(), 16).ok()?;
     // The capability counts only in the initial user namespace, which maps every id to itself.
-    let initial_namespace = fs::read_to_string("/proc/self/uid_map").map_or(true, |map| {
-        map.split_whitespace().eq(["0", "0", "4294967295"])
-    });
+    let initial_namespace = fs::read_to_string("/proc/self/uid_map")
+        .map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]));
     Some(initial_namespace && capabilities & (1 << CAP_IPC_LOCK) != 0)
 }
 
@@ -54,12 +51,7 @@ impl fmt::Display for Memlock {
         let show = |limit: Option<u64>| {
             limit.map_or("unlimited".into(), |bytes| HumanBytes(bytes).to_string())
         };
-        write!(
-            f,
-            "{} (hard limit {})",
-            show(self.soft_bytes),
-            show(self.hard_bytes)
-        )?;
+        write!(f, "{} (hard limit {})", show(self.soft_bytes), show(self.hard_bytes))?;
         if self.exempt {
             write!(f, ", not applied: this process has CAP_IPC_LOCK")?;
         }

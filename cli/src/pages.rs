@@ -35,11 +35,7 @@ impl Pages {
 
 /// Checks the result of `mmap`, `mremap`, `shmat` or `sbrk`.
 pub fn mapped(result: *mut c_void) -> io::Result<*mut c_void> {
-    if result == libc::MAP_FAILED {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(result)
-    }
+    if result == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 /// An empty file that lives in memory.

@@ -31,12 +31,7 @@ struct Records {
 
 impl Device {
     pub(crate) fn new(memory: Memory, capacity: u32) -> Self {
-        Self {
-            memory,
-            live: AtomicU32::new(0),
-            capacity,
-            records: Mutex::default(),
-        }
+        Self { memory, live: AtomicU32::new(0), capacity, records: Mutex::default() }
     }
 
     fn records(&self) -> std::sync::MutexGuard<'_, Records> {
@@ -65,10 +60,7 @@ impl Device {
 
     /// How many are live.
     pub fn live(&self) -> u32 {
-        assert!(
-            !self.records().deregistered_twice,
-            "a key was deregistered twice"
-        );
+        assert!(!self.records().deregistered_twice, "a key was deregistered twice");
         self.live_keys().count_ones()
     }
 

@@ -67,9 +67,7 @@ impl Memory {
 
     /// Puts new pages in the place of `pages`, with no event.
     pub fn swap(&self, pages: Pages) {
-        self.lock().pages[pages]
-            .iter_mut()
-            .for_each(|page| page.version += 1);
+        self.lock().pages[pages].iter_mut().for_each(|page| page.version += 1);
     }
 
     /// `munmap`: the address is free at once, but the call returns only when its event has been read.
@@ -77,11 +75,7 @@ impl Memory {
         let mut space = self.lock();
         let watched = space.pages[pages.clone()].iter().any(|page| page.watched);
         for page in &mut space.pages[pages.clone()] {
-            *page = Page {
-                unmapped: true,
-                watched: false,
-                version: page.version + 1,
-            };
+            *page = Page { unmapped: true, watched: false, version: page.version + 1 };
         }
         if watched {
             self.send(space, Event::Unmapped(region(pages)));
@@ -97,10 +91,7 @@ impl Memory {
     }
 
     fn send(&self, mut space: MutexGuard<'_, Space>, event: Event) {
-        assert!(
-            space.unread.replace(event).is_none(),
-            "a model sends one event at a time"
-        );
+        assert!(space.unread.replace(event).is_none(), "a model sends one event at a time");
         drop(space);
         self.0.1.notify_all();
         drop(self.wait_until(|space| space.unread.is_none()));
@@ -111,10 +102,7 @@ impl Memory {
         let mut space = self.lock();
         let pages = &mut space.pages[pages];
         let free = pages.iter().all(|page| page.unmapped);
-        pages
-            .iter_mut()
-            .filter(|_| free)
-            .for_each(|page| page.unmapped = false);
+        pages.iter_mut().filter(|_| free).for_each(|page| page.unmapped = false);
         free
     }
 
@@ -125,9 +113,7 @@ impl Memory {
 
     /// `poll`. False once the reader is to stop.
     pub(crate) fn await_event(&self) -> bool {
-        self.wait_until(|space| space.unread.is_some() || space.reader_may_stop)
-            .unread
-            .is_some()
+        self.wait_until(|space| space.unread.is_some() || space.reader_may_stop).unread.is_some()
     }
 
     pub(crate) fn read_event(&self) -> Option<Event> {
@@ -143,9 +129,7 @@ impl Memory {
 
     fn set_watched(&self, region: Region, watched: bool) {
         let mut space = self.lock();
-        let mapped = space.pages[pages_of(region)]
-            .iter_mut()
-            .filter(|page| !page.unmapped);
+        let mapped = space.pages[pages_of(region)].iter_mut().filter(|page| !page.unmapped);
         mapped.for_each(|page| page.watched = watched);
     }
 }
@@ -160,10 +144,7 @@ impl Kernel for Memory {
         };
         let start = (0..=index).rev().take_while(alike).last()?;
         let end = (index..PAGES).take_while(alike).last()? + 1;
-        Some(Mapping {
-            region: region(start..end),
-            kind: Kind::Private,
-        })
+        Some(Mapping { region: region(start..end), kind: Kind::Private })
     }
 
     fn has_hole(&self, pages: Region) -> bool {

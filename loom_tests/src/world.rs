@@ -79,14 +79,9 @@ impl World {
 
     /// A second cache with the same budget and device.
     pub fn sibling(&self) -> Self {
-        let cache = Self::builder()
-            .budget(&self.cache.budget())
-            .build(self.device.clone())
-            .unwrap();
-        Self {
-            cache,
-            ..self.clone()
-        }
+        let cache =
+            Self::builder().budget(&self.cache.budget()).build(self.device.clone()).unwrap();
+        Self { cache, ..self.clone() }
     }
 
     /// What hooks report to.
@@ -124,9 +119,7 @@ impl World {
 
     /// From now on, a request for `pages` must not get the pages that they had before.
     pub fn note_replaced(&self, pages: Pages) {
-        self.replaced[pages]
-            .iter()
-            .for_each(|count| count.store(1, Release));
+        self.replaced[pages].iter().for_each(|count| count.store(1, Release));
     }
 
     /// Replaces `pages`, and reports it as an embedder would.
@@ -138,15 +131,11 @@ impl World {
 
     /// Requests `pages`, and checks that the answer covers them and is not stale.
     pub fn request(&self, pages: Pages, mode: Mode) -> Result<Held, Error> {
-        let oldest_allowed: Vec<u32> = self.replaced[pages.clone()]
-            .iter()
-            .map(|count| count.load(Acquire))
-            .collect();
+        let oldest_allowed: Vec<u32> =
+            self.replaced[pages.clone()].iter().map(|count| count.load(Acquire)).collect();
         // SAFETY: no remote right is granted.
-        let registration = unsafe {
-            self.cache
-                .register_raw(region(pages.clone()), Access::LOCAL_READ, mode)
-        }?;
+        let registration =
+            unsafe { self.cache.register_raw(region(pages.clone()), Access::LOCAL_READ, mode) }?;
         let (got, wanted) = (registration.region(), region(pages.clone()));
         assert!(
             got.addr() <= wanted.addr() && wanted.end() <= got.end(),
@@ -158,10 +147,7 @@ impl World {
                 "stale key"
             );
         }
-        Ok(Held {
-            registration: Some(registration),
-            device: self.device.clone(),
-        })
+        Ok(Held { registration: Some(registration), device: self.device.clone() })
     }
 
     /// An ordinary request, which must succeed.
@@ -179,11 +165,7 @@ impl World {
         let before = self.device.registrations();
         self.touch(pages.clone());
         self.touch(pages);
-        assert_eq!(
-            self.device.registrations(),
-            before + 1,
-            "a repeated use is a hit"
-        );
+        assert_eq!(self.device.registrations(), before + 1, "a repeated use is a hit");
     }
 
     /// With all threads done: nothing is left behind, `pages` are fresh, and closing frees the rest.
@@ -192,28 +174,17 @@ impl World {
         for page in pages.clone() {
             if let Some(found) = self.cache.find(region(page..page + 1), Access::LOCAL_READ) {
                 let oldest_allowed = self.replaced[page].load(Acquire);
-                assert!(
-                    self.device.version(*found.handle(), page) >= oldest_allowed,
-                    "stale key"
-                );
+                assert!(self.device.version(*found.handle(), page) >= oldest_allowed, "stale key");
             }
         }
         self.cache.collect();
         let stats = self.cache.stats();
         assert_eq!(
-            (
-                stats.held.entries,
-                stats.dead.entries,
-                stats.uncached.entries
-            ),
+            (stats.held.entries, stats.dead.entries, stats.uncached.entries),
             (0, 0, 0),
             "{stats}"
         );
-        assert_eq!(
-            u64::from(self.device.live()),
-            stats.idle.entries,
-            "a key has no entry"
-        );
+        assert_eq!(u64::from(self.device.live()), stats.idle.entries, "a key has no entry");
         pages.for_each(|page| self.touch(page..page + 1));
         self.cache.close().unwrap();
         assert_eq!(self.device.live(), 0, "a key was never deregistered");
@@ -238,10 +209,7 @@ impl Drop for Held {
             // Loom has stopped, and using its atomics now would abort and hide the first message.
             std::mem::forget(self.registration.take());
         } else if self.registration.is_some() {
-            assert!(
-                self.device.is_live(self.key()),
-                "a held key was deregistered"
-            );
+            assert!(self.device.is_live(self.key()), "a held key was deregistered");
             // Again, so that loom sees a deregistration that is not ordered after this use.
             self.key();
         }

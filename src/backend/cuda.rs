@@ -76,18 +76,12 @@ impl Cuda {
                 get_error_name: function("cuGetErrorName")?,
                 pointer_get_attributes: function("cuPointerGetAttributes")?,
             };
-            (
-                cuda,
-                function::<Init>("cuInit")?,
-                function::<DriverGetVersion>("cuDriverGetVersion")?,
-            )
+            (cuda, function::<Init>("cuInit")?, function::<DriverGetVersion>("cuDriverGetVersion")?)
         };
 
         let mut version = 0;
         // SAFETY: the call writes one int.
-        cuda.check("cuDriverGetVersion", unsafe {
-            get_version(&raw mut version)
-        })?;
+        cuda.check("cuDriverGetVersion", unsafe { get_version(&raw mut version) })?;
         if version < OLDEST_DRIVER {
             let (major, minor) = (version / 1000, version % 1000 / 10);
             return Err(unsupported(format!(
@@ -103,38 +97,20 @@ impl Cuda {
     fn describe(&self, addr: usize) -> io::Result<Pointer> {
         let mut pointer = Pointer::default();
         let query: [(Attribute, *mut c_void); 8] = [
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                (&raw mut pointer.memory_type).cast(),
-            ),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                (&raw mut pointer.is_managed).cast(),
-            ),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                (&raw mut pointer.buffer_id).cast(),
-            ),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                (&raw mut pointer.device).cast(),
-            ),
+            (Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut pointer.memory_type).cast()),
+            (Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut pointer.is_managed).cast()),
+            (Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, (&raw mut pointer.buffer_id).cast()),
+            (Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (&raw mut pointer.device).cast()),
             (
                 Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                 (&raw mut pointer.range_start).cast(),
             ),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-                (&raw mut pointer.range_size).cast(),
-            ),
+            (Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut pointer.range_size).cast()),
             (
                 Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
                 (&raw mut pointer.mapping_start).cast(),
             ),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
-                (&raw mut pointer.mapping_size).cast(),
-            ),
+            (Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE, (&raw mut pointer.mapping_size).cast()),
         ];
         let (mut attributes, mut answers) = (query.map(|pair| pair.0), query.map(|pair| pair.1));
         // SAFETY: both arrays have the given length, and each answer has room for its attribute.
@@ -158,16 +134,9 @@ impl Cuda {
         // SAFETY: the call writes a pointer to a static string, or null for a code that it does not know.
         let name = unsafe {
             (self.get_error_name)(status, &raw mut name);
-            if name.is_null() {
-                c"an unknown error"
-            } else {
-                CStr::from_ptr(name)
-            }
+            if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
         };
-        Err(io::Error::other(format!(
-            "{call} failed with {} ({status})",
-            name.to_string_lossy()
-        )))
+        Err(io::Error::other(format!("{call} failed with {} ({status})", name.to_string_lossy())))
     }
 }
 
@@ -197,17 +166,13 @@ impl Pointer {
     /// The memory that the buffer id speaks for. A `cuMemAlloc` range can share its mapping with
     /// others, and a `cuMemAddressReserve` range can hold many mappings, so it is the overlap of the two.
     fn region_around(&self, addr: usize) -> Option<Region> {
-        let (mut start, mut end) = (
-            self.range_start as usize,
-            (self.range_start as usize).checked_add(self.range_size)?,
-        );
+        let (mut start, mut end) =
+            (self.range_start as usize, (self.range_start as usize).checked_add(self.range_size)?);
         if self.mapping_size != 0 {
             start = start.max(self.mapping_start as usize);
             end = end.min((self.mapping_start as usize).checked_add(self.mapping_size)?);
         }
-        (start..end)
-            .contains(&addr)
-            .then(|| Region::new(start, end - start))
+        (start..end).contains(&addr).then(|| Region::new(start, end - start))
     }
 }
 

@@ -10,13 +10,7 @@ struct Explained {
 
 /// Wraps `source` in an error of the same kind that also says what it means here.
 pub(super) fn explained(source: io::Error, explanation: &'static str) -> io::Error {
-    io::Error::new(
-        source.kind(),
-        Explained {
-            explanation,
-            source,
-        },
-    )
+    io::Error::new(source.kind(), Explained { explanation, source })
 }
 
 impl fmt::Display for Explained {

@@ -19,10 +19,7 @@ const IORING_REGISTER_BUFFERS: c_uint = 0;
 const IORING_UNREGISTER_BUFFERS: c_uint = 1;
 const IORING_REGISTER_BUFFERS_UPDATE: c_uint = 16;
 
-const EMPTY_SLOT: libc::iovec = libc::iovec {
-    iov_base: ptr::null_mut(),
-    iov_len: 0,
-};
+const EMPTY_SLOT: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
 
 /// The kernel's `io_uring_rsrc_update2`.
 #[repr(C)]
@@ -94,10 +91,7 @@ impl FixedBuffers {
         if !(1..=Self::MAX_SLOTS).contains(&slots) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
-                format!(
-                    "an io_uring buffer table has 1 to {} slots, not {slots}",
-                    Self::MAX_SLOTS
-                ),
+                format!("an io_uring buffer table has 1 to {} slots, not {slots}", Self::MAX_SLOTS),
             ));
         }
         let ring = ring.try_clone_to_owned()?;
@@ -105,12 +99,7 @@ impl FixedBuffers {
         let table = vec![EMPTY_SLOT; slots.into()];
         // SAFETY: this opcode reads `slots` iovecs, which is what `table` holds.
         unsafe {
-            io_uring_register(
-                &ring,
-                IORING_REGISTER_BUFFERS,
-                table.as_ptr().cast(),
-                slots.into(),
-            )
+            io_uring_register(&ring, IORING_REGISTER_BUFFERS, table.as_ptr().cast(), slots.into())
         }
         .map_err(explain_setup)?;
 
@@ -130,9 +119,7 @@ impl FixedBuffers {
         if process::id() == self.owner {
             Ok(())
         } else {
-            Err(io::Error::other(
-                "this io_uring buffer table belongs to the parent process",
-            ))
+            Err(io::Error::other("this io_uring buffer table belongs to the parent process"))
         }
     }
 
@@ -162,10 +149,8 @@ impl Registrar for FixedBuffers {
 
     fn register(&self, request: &Request<'_>) -> Result<FixedBuffer, RegisterError> {
         if request.memory() != Memory::Host {
-            let error = io::Error::new(
-                io::ErrorKind::Unsupported,
-                "io_uring cannot pin device memory",
-            );
+            let error =
+                io::Error::new(io::ErrorKind::Unsupported, "io_uring cannot pin device memory");
             return Err(RegisterError::Failed(error));
         }
         self.check_owner()?;
@@ -191,10 +176,7 @@ impl Registrar for FixedBuffers {
             self.free_slots.force_push(slot);
             return Err(explain_update(error).into());
         }
-        Ok(FixedBuffer {
-            slot,
-            len: region.len().try_into().unwrap_or(u32::MAX),
-        })
+        Ok(FixedBuffer { slot, len: region.len().try_into().unwrap_or(u32::MAX) })
     }
 
     fn deregister(&self, FixedBuffer { slot, len }: FixedBuffer) -> io::Result<()> {
@@ -231,13 +213,7 @@ unsafe fn io_uring_register(
     loop {
         // SAFETY: the caller's promise.
         if unsafe {
-            libc::syscall(
-                libc::SYS_io_uring_register,
-                ring.as_raw_fd(),
-                opcode,
-                argument,
-                count,
-            )
+            libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), opcode, argument, count)
         } >= 0
         {
             return Ok(());

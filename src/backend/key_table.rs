@@ -57,10 +57,7 @@ pub struct KeyTable {
 impl KeyTable {
     /// An empty table, whose peers name bytes as `addressing` says.
     pub fn new(addressing: Addressing) -> Self {
-        Self {
-            addressing,
-            records: Arc::default(),
-        }
+        Self { addressing, records: Arc::default() }
     }
 
     /// Gives one key to exactly the bytes of `buffers`, which peers see joined end to end.
@@ -93,10 +90,7 @@ impl KeyTable {
             Entry::Occupied(entry) if Arc::ptr_eq(entry.get(), &key.0) => {
                 Ok(Removal(entry.remove()))
             }
-            _ => Err(io::Error::new(
-                io::ErrorKind::NotFound,
-                "the key belongs to another table",
-            )),
+            _ => Err(io::Error::new(io::ErrorKind::NotFound, "the key belongs to another table")),
         }
     }
 
@@ -113,10 +107,7 @@ impl KeyTable {
     ) -> Result<Grant, Refusal> {
         // The use starts under the lock, so that a removal either hides the key or sees the use.
         let records = self.records.read().unwrap_or_else(PoisonError::into_inner);
-        let usage = records
-            .get(&key)
-            .and_then(Record::start_use)
-            .ok_or(Refusal::UnknownKey)?;
+        let usage = records.get(&key).and_then(Record::start_use).ok_or(Refusal::UnknownKey)?;
         // Letting go of a cache's entry can deregister it, which takes the lock for writing.
         drop(records);
         Grant::check(usage, address, len, operation)
@@ -161,13 +152,8 @@ impl Registrar for KeyTable {
             );
             return Err(RegisterError::Failed(error));
         }
-        self.add(
-            &[request.region()],
-            request.access(),
-            None,
-            Some(request.liveness()),
-        )
-        .map_err(RegisterError::Failed)
+        self.add(&[request.region()], request.access(), None, Some(request.liveness()))
+            .map_err(RegisterError::Failed)
     }
 
     /// Never waits: a [`Grant`] holds its cache entry, so none is left by the time this is called.
@@ -179,8 +165,6 @@ impl Registrar for KeyTable {
 /// Leaves the keys out, since they are secrets.
 impl fmt::Debug for KeyTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KeyTable")
-            .field("addressing", &self.addressing)
-            .finish_non_exhaustive()
+        f.debug_struct("KeyTable").field("addressing", &self.addressing).finish_non_exhaustive()
     }
 }

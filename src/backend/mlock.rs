@@ -83,11 +83,7 @@ impl Registrar for Mlock {
 fn uncount_and_unlock(range: Range<usize>, owner: u32) -> io::Result<()> {
     // Held across munlock, or it could undo the mlock of a registration counted in between.
     let mut coverage = coverage_of(owner);
-    coverage
-        .remove(range)
-        .into_iter()
-        .map(unlock)
-        .fold(Ok(()), Result::and)
+    coverage.remove(range).into_iter().map(unlock).fold(Ok(()), Result::and)
 }
 
 /// The counts of process `pid`. A forked child starts afresh, since the thread that held the
@@ -103,10 +99,7 @@ fn coverage_of(pid: u32) -> MutexGuard<'static, Coverage> {
             return coverage.lock().unwrap_or_else(PoisonError::into_inner);
         }
         let fresh = Box::into_raw(Box::new((pid, Mutex::default())));
-        if CURRENT
-            .compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed)
-            .is_err()
-        {
+        if CURRENT.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed).is_err() {
             // SAFETY: the box was never published.
             drop(unsafe { Box::from_raw(fresh) });
         }

@@ -79,17 +79,9 @@ impl Registrar for Verbs {
         let flags = access_flags(request.access());
         // SAFETY: `new`'s caller keeps the domain allocated. The kernel checks the range.
         let mr = unsafe {
-            (self.calls.reg_mr)(
-                self.pd.as_ptr(),
-                addr as *mut c_void,
-                len,
-                addr as u64,
-                flags,
-            )
+            (self.calls.reg_mr)(self.pd.as_ptr(), addr as *mut c_void, len, addr as u64, flags)
         };
-        NonNull::new(mr)
-            .map(MemoryRegion)
-            .ok_or_else(|| classify(Errno::last()))
+        NonNull::new(mr).map(MemoryRegion).ok_or_else(|| classify(Errno::last()))
     }
 
     fn deregister(&self, region: MemoryRegion) -> io::Result<()> {

@@ -48,10 +48,7 @@ impl Books {
     }
 
     pub(super) fn lock(&self) -> Locked<'_> {
-        Locked {
-            books: self,
-            guard: Some(lock(&self.guarded)),
-        }
+        Locked { books: self, guard: Some(lock(&self.guarded)) }
     }
 }
 
@@ -124,11 +121,7 @@ impl Locked<'_> {
         self.bury();
         let horizon = self.guarded().next_ticket;
         while !seat::in_callback()
-            && self
-                .guarded()
-                .burials
-                .first()
-                .is_some_and(|first| *first < horizon)
+            && self.guarded().burials.first().is_some_and(|first| *first < horizon)
         {
             self.wait();
         }
@@ -141,12 +134,7 @@ impl Locked<'_> {
         }
         self.guarded().waiters += 1;
         let guard = self.guard.take().expect("the lock is held");
-        self.guard = Some(
-            self.books
-                .changed
-                .wait(guard)
-                .unwrap_or_else(PoisonError::into_inner),
-        );
+        self.guard = Some(self.books.changed.wait(guard).unwrap_or_else(PoisonError::into_inner));
         self.guarded().waiters -= 1;
     }
 
@@ -160,10 +148,7 @@ impl Locked<'_> {
 
 fn deregister_each(batch: &[EntryRef]) -> Vec<(EntryRef, Arc<io::Error>)> {
     let mut failures = Vec::new();
-    for &entry in batch
-        .iter()
-        .filter(|entry| !entry.state.load().is_pending())
-    {
+    for &entry in batch.iter().filter(|entry| !entry.state.load().is_pending()) {
         // SAFETY: an entry is condemned once, and so is in one batch.
         if let Err(error) = unsafe { Engine::of(&entry).call_deregister(entry) } {
             failures.push((entry, Arc::new(error)));

@@ -55,11 +55,7 @@ pub(crate) unsafe fn handle_in<H>(entry: &EntryRef) -> &H {
     let word = entry.handle().as_ptr();
     // SAFETY: `pin` packed it this way, and a held entry keeps its handle (entry rule 3).
     unsafe {
-        &*if fits_inline::<H>() {
-            word.cast::<H>()
-        } else {
-            (*word).assume_init().cast::<H>()
-        }
+        &*if fits_inline::<H>() { word.cast::<H>() } else { (*word).assume_init().cast::<H>() }
     }
 }
 
@@ -72,9 +68,7 @@ fn guarded<T>(callback: impl FnOnce() -> T) -> io::Result<T> {
 #[cold]
 fn describe_panic(panic: Box<dyn Any + Send>) -> io::Error {
     let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text
-        .or(panic.downcast_ref::<&str>().copied())
-        .unwrap_or("no message");
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     let error = io::Error::other(format!("the callback panicked: {text}"));
     // A payload's destructor can panic too.
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
@@ -85,9 +79,7 @@ impl Engine {
     /// Gives the caller's pending entry its handle.
     pub(super) fn call_register(self: &Arc<Self>, entry: EntryRef) -> Result<(), RegisterError> {
         let request = Request::new(self, entry);
-        entry
-            .handle()
-            .set(guarded(|| self.backend.pin(&request)).map_err(RegisterError::Failed)??);
+        entry.handle().set(guarded(|| self.backend.pin(&request)).map_err(RegisterError::Failed)??);
         Ok(())
     }
 
@@ -118,11 +110,5 @@ fn query_device(devices: &dyn DeviceMemory, addr: usize) -> io::Result<Option<(R
         .device()
         .try_into()
         .map_err(|_| io::Error::other("the device's ordinal is above 65535"))?;
-    Ok(Some((
-        allocation.region(),
-        Identity {
-            device,
-            id: allocation.id(),
-        },
-    )))
+    Ok(Some((allocation.region(), Identity { device, id: allocation.id() })))
 }

@@ -28,8 +28,7 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) fn find(&self, region: Region, access: Access) -> Option<Hold> {
-        self.quick_hit(region, access, Event::Found)
-            .or_else(|| self.find_slowly(region, access))
+        self.quick_hit(region, access, Event::Found).or_else(|| self.find_slowly(region, access))
     }
 
     /// The common case: the monitor has nothing to say, the thread has been here before, and the
@@ -87,11 +86,7 @@ impl Engine {
     #[inline(never)]
     fn find_slowly(&self, region: Region, access: Access) -> Option<Hold> {
         let found = self.search(region, access);
-        self.lanes.count(if found.is_some() {
-            Event::Found
-        } else {
-            Event::NotFound
-        });
+        self.lanes.count(if found.is_some() { Event::Found } else { Event::NotFound });
         found
     }
 
@@ -117,9 +112,8 @@ impl Engine {
         if region.is_empty() {
             return Err(Cause::Empty(region).into());
         }
-        let pages = region
-            .whole_pages(self.policy.page_size)
-            .filter(|pages| pages.len() <= MAX_LEN);
+        let pages =
+            region.whole_pages(self.policy.page_size).filter(|pages| pages.len() <= MAX_LEN);
         pages.ok_or_else(|| Cause::Wraps(region).into())
     }
 
@@ -140,9 +134,7 @@ impl Engine {
         // Asked before the hold, so that a freed allocation is not counted as unmapped while held.
         let identity = entry.identity();
         if identity.is_some() {
-            let current = self
-                .allocation_at(region.addr())?
-                .map(|(_, identity)| identity);
+            let current = self.allocation_at(region.addr())?.map(|(_, identity)| identity);
             if identity != current {
                 // The first byte: an old allocation's entries all have it, and no live neighbour does.
                 let first_byte = Region::new(region.addr(), 1);
@@ -157,12 +149,6 @@ impl Engine {
             Some(lane) => Hold::in_lane(lane, entry),
             None => Hold::in_count(entry),
         };
-        Ok(hold.filter(|_| {
-            entry.key().serves(Key {
-                region,
-                access,
-                identity,
-            })
-        }))
+        Ok(hold.filter(|_| entry.key().serves(Key { region, access, identity })))
     }
 }

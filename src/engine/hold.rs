@@ -37,10 +37,7 @@ impl Hold {
         };
         slot.fill(entry);
         // Even a refused slot is released properly, since a scan may have converted it.
-        let hold = Self {
-            entry,
-            slot: Some(lane.point_at(slot)),
-        };
+        let hold = Self { entry, slot: Some(lane.point_at(slot)) };
         entry.state.confirm_slot_hold(lane.group).then_some(hold)
     }
 

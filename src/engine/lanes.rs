@@ -79,9 +79,7 @@ impl Lane {
     /// A pointer to `slot`, which is one of this lane's, for [`Self::around`].
     #[inline(always)]
     pub(super) fn point_at(&self, slot: &Slot) -> NonNull<Slot> {
-        NonNull::from(self)
-            .cast()
-            .with_addr(NonNull::from(slot).addr())
+        NonNull::from(self).cast().with_addr(NonNull::from(slot).addr())
     }
 
     /// # Safety
@@ -89,11 +87,7 @@ impl Lane {
     #[inline(always)]
     pub(super) unsafe fn around<'a>(slot: NonNull<Slot>) -> &'a Self {
         // SAFETY: the caller's promise, and the lane's alignment.
-        unsafe {
-            slot.byte_sub(slot.addr().get() % align_of::<Self>())
-                .cast()
-                .as_ref()
-        }
+        unsafe { slot.byte_sub(slot.addr().get() % align_of::<Self>()).cast().as_ref() }
     }
 
     #[inline(always)]
@@ -103,9 +97,7 @@ impl Lane {
 
     #[inline(always)]
     pub(super) fn free_slot(&self, entry: EntryRef) -> Option<&Slot> {
-        self.set_of(entry)
-            .iter()
-            .find(|slot| slot.0.load(Relaxed).is_null())
+        self.set_of(entry).iter().find(|slot| slot.0.load(Relaxed).is_null())
     }
 
     #[inline(always)]
@@ -181,11 +173,7 @@ impl Lanes {
         let marked = entry.as_ptr().map_addr(|addr| addr | CONVERTED);
         self.slots_holding(entry, groups).for_each(|slot| {
             entry.state.adopt_hold();
-            if slot
-                .0
-                .compare_exchange(entry.as_ptr(), marked, AcqRel, Acquire)
-                .is_err()
-            {
+            if slot.0.compare_exchange(entry.as_ptr(), marked, AcqRel, Acquire).is_err() {
                 entry.state.disown_hold();
             }
         });
@@ -213,11 +201,8 @@ impl Lanes {
 
 impl Drop for Lanes {
     fn drop(&mut self) {
-        for lane in self
-            .by_seat
-            .iter()
-            .map(|lane| lane.load(Acquire))
-            .filter(|lane| !lane.is_null())
+        for lane in
+            self.by_seat.iter().map(|lane| lane.load(Acquire)).filter(|lane| !lane.is_null())
         {
             // SAFETY: `create` made it from a box, and no hold outlives the engine.
             drop(unsafe { Box::from_raw(lane) });

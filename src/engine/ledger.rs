@@ -58,13 +58,10 @@ impl Ledger {
     }
 
     pub(super) fn vacant_account(&mut self) -> usize {
-        self.accounts
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or_else(|| {
-                self.accounts.push(None);
-                self.accounts.len() - 1
-            })
+        self.accounts.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.accounts.push(None);
+            self.accounts.len() - 1
+        })
     }
 
     pub(super) fn open_account(&mut self, engine: &Arc<Engine>) {
@@ -77,10 +74,7 @@ impl Ledger {
 
     /// For an engine that is open, or still has entries.
     pub(super) fn writer(&mut self, engine: &Engine) -> &mut TreeWriter {
-        &mut self.accounts[engine.account]
-            .as_mut()
-            .expect("the account is open")
-            .writer
+        &mut self.accounts[engine.account].as_mut().expect("the account is open").writer
     }
 
     pub(super) fn close_account_if_done(&mut self, engine: &Engine) {
@@ -98,10 +92,7 @@ impl Ledger {
     pub(super) fn enter_lru(&mut self, entry: EntryRef) {
         self.lru.push(entry);
         if self.lru.len() == 1 && self.limits.idle_timeout.is_some() {
-            self.accounts
-                .iter()
-                .flatten()
-                .for_each(|account| account.engine.wake_reaper());
+            self.accounts.iter().flatten().for_each(|account| account.engine.wake_reaper());
         }
         while self.lru.len() > self.limits.idle_regions
             && let Some(oldest) = self.lru.oldest()
@@ -176,12 +167,8 @@ impl Ledger {
 
     pub(super) fn collect_all_caches(&mut self) {
         for place in 0..self.accounts.len() {
-            let dead = self.accounts[place]
-                .as_ref()
-                .map(|account| account.engine.gc.take());
-            dead.into_iter()
-                .flatten()
-                .for_each(|entry| _ = self.retire(entry));
+            let dead = self.accounts[place].as_ref().map(|account| account.engine.gc.take());
+            dead.into_iter().flatten().for_each(|entry| _ = self.retire(entry));
         }
     }
 
@@ -203,15 +190,11 @@ impl Ledger {
         }
         if let Some(failure) = failure {
             engine.counters.failed_deregistrations.bump();
-            engine
-                .first_failed_deregistration
-                .get_or_init(|| failure.clone());
+            engine.first_failed_deregistration.get_or_init(|| failure.clone());
         }
         if !self.revocations.is_empty() {
             let waiting = self.revocations.remove(&entry).unwrap_or_default();
-            waiting
-                .iter()
-                .for_each(|outcome| outcome.announce(failure.cloned()));
+            waiting.iter().for_each(|outcome| outcome.announce(failure.cloned()));
         }
         let writer = self.writer(engine);
         writer.unlink(&engine.tree, entry);

@@ -14,10 +14,7 @@ pub(crate) struct Liveness {
 
 impl Liveness {
     pub(crate) fn new(engine: &Arc<Engine>, entry: EntryRef) -> Self {
-        Self {
-            engine: Arc::downgrade(engine),
-            entry,
-        }
+        Self { engine: Arc::downgrade(engine), entry }
     }
 
     /// A hold, which keeps `deregister` from being called. `None` from the moment that the pages are
@@ -29,9 +26,6 @@ impl Liveness {
         let engine = self.engine.upgrade().filter(|engine| !engine.is_forked())?;
         // Even when this cannot vouch for calls in flight, it has waited for completed ones.
         engine.catch_up();
-        self.entry
-            .state
-            .try_hold_intact()
-            .then(|| Hold::shared(self.entry))
+        self.entry.state.try_hold_intact().then(|| Hold::shared(self.entry))
     }
 }

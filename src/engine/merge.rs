@@ -34,11 +34,7 @@ pub(super) fn widen(wanted: Key, neighbours: &[EntryRef], merge: bool) -> Option
 
 /// The key that serves both, unless it would give a page a right that nobody asked for there.
 fn join(a: Key, b: Key) -> Option<Key> {
-    let joined = Key {
-        region: a.region.hull(b.region),
-        access: a.access | b.access,
-        ..a
-    };
+    let joined = Key { region: a.region.hull(b.region), access: a.access | b.access, ..a };
     // One side's rights reach new pages unless it has all the pages, or the other has those rights.
     let spreads_rights =
         |from: Key, to: Key| from.region != joined.region && !to.access.contains(from.access);

@@ -34,11 +34,7 @@ impl Engine {
         mode: Mode,
         monitored: bool,
     ) -> Result<Hold, Error> {
-        let mut key = Key {
-            region: pages,
-            access,
-            identity: None,
-        };
+        let mut key = Key { region: pages, access, identity: None };
         if self.policy.devices.is_some() {
             key = self.device_key(asked, access, mode)?.unwrap_or(key);
         }
@@ -68,9 +64,7 @@ impl Engine {
         } else {
             self.register_exact(&mut ledger, wanted)
         };
-        entry
-            .map(Hold::shared)
-            .inspect_err(|_| self.counters.failures.bump())
+        entry.map(Hold::shared).inspect_err(|_| self.counters.failures.bump())
     }
 
     /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
@@ -108,11 +102,7 @@ impl Engine {
         }
         let identity = Some(identity);
         self.invalidate_where(whole, Change::Certain, |entry| entry.identity() != identity);
-        Ok(Some(Key {
-            region: if mode == Mode::Bypass { asked } else { whole },
-            access,
-            identity,
-        }))
+        Ok(Some(Key { region: if mode == Mode::Bypass { asked } else { whole }, access, identity }))
     }
 
     /// Clears away the dead, and surveys the range. The survey holds until the lock is released.
@@ -140,11 +130,7 @@ impl Engine {
     }
 
     pub(super) fn ensure_open(&self) -> Result<(), Error> {
-        if self.closed.load(Relaxed) {
-            Err(Cause::Closed.into())
-        } else {
-            Ok(())
-        }
+        if self.closed.load(Relaxed) { Err(Cause::Closed.into()) } else { Ok(()) }
     }
 }
 

@@ -34,9 +34,7 @@ impl Engine {
         wanted: Wanted,
     ) -> Result<EntryRef, Error> {
         self.ensure_open()?;
-        let entry = ledger
-            .writer(self)
-            .publish(&self.tree, wanted.key, wanted.life);
+        let entry = ledger.writer(self).publish(&self.tree, wanted.key, wanted.life);
         let life = ledger
             .struggling(|ledger, struggle| self.pin_exact(ledger, entry, wanted, struggle))
             .inspect_err(|_| abandon(ledger, entry))?;
@@ -96,15 +94,10 @@ impl Engine {
         wanted: Wanted,
         widening: Widening,
     ) -> Option<EntryRef> {
-        let entry = ledger
-            .writer(self)
-            .publish(&self.tree, widening.key, Life::Cached);
+        let entry = ledger.writer(self).publish(&self.tree, widening.key, Life::Cached);
         // A walk in progress may have passed the new entry's place, and not yet reached a source.
         let sources_live = self.tree.has_no_walkers()
-            && widening
-                .sources
-                .iter()
-                .all(|source| !source.state.load().is_invalid());
+            && widening.sources.iter().all(|source| !source.state.load().is_invalid());
         // The sources' pages are watched already.
         if sources_live
             && self.cover(ledger, wanted) == Coverage::Watched
@@ -139,15 +132,11 @@ impl Engine {
             return Coverage::Watched;
         }
         let pages = wanted.key.region;
-        self.watch
-            .recall(pages)
-            .unwrap_or_else(|| ledger.unlocked(|| self.watch.learn(pages)))
+        self.watch.recall(pages).unwrap_or_else(|| ledger.unlocked(|| self.watch.learn(pages)))
     }
 
     fn complete(&self, ledger: &mut Locked<'_>, entry: EntryRef, life: Life) {
-        let Counters {
-            bytes, peak_bytes, ..
-        } = &*self.counters;
+        let Counters { bytes, peak_bytes, .. } = &*self.counters;
         bytes.set(bytes.get().wrapping_add(entry.region().len() as u64));
         peak_bytes.set(peak_bytes.get().max(bytes.get()));
         // Under a bound on idle entries, an entry joins the LRU only when it is released.
@@ -168,16 +157,6 @@ fn abandon(ledger: &mut Locked<'_>, entry: EntryRef) {
 
 #[cold]
 fn exhausted(ledger: &Locked<'_>, asked: Region, why: Shortage) -> Error {
-    let Amount {
-        bytes: pinned,
-        regions,
-    } = ledger.pinned;
-    Cause::Exhausted {
-        asked,
-        why,
-        pinned,
-        regions,
-        memlock: os::memlock_limit_text(),
-    }
-    .into()
+    let Amount { bytes: pinned, regions } = ledger.pinned;
+    Cause::Exhausted { asked, why, pinned, regions, memlock: os::memlock_limit_text() }.into()
 }

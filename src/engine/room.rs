@@ -21,10 +21,7 @@ pub(crate) struct Amount {
 impl Amount {
     pub(super) fn of(entry: &Entry) -> Self {
         let on_device = entry.state.load().is_device();
-        Self {
-            bytes: if on_device { 0 } else { entry.region().len() },
-            regions: 1,
-        }
+        Self { bytes: if on_device { 0 } else { entry.region().len() }, regions: 1 }
     }
 
     fn fits(self, used: Self, limit: Self) -> bool {

@@ -62,9 +62,7 @@ mod pool {
         let claim_first_free = |lease: &Lease| {
             // Acquire pairs with the last owner's release, and takes over its lanes.
             lease.0.set(
-                TAKEN
-                    .iter()
-                    .position(|seat| !seat.load(Relaxed) && !seat.swap(true, Acquire)),
+                TAKEN.iter().position(|seat| !seat.load(Relaxed) && !seat.swap(true, Acquire)),
             );
             lease.0.get()
         };

@@ -28,8 +28,7 @@ impl Engine {
     }
 
     pub(crate) fn evict_one(&self) -> bool {
-        self.ledger()
-            .is_some_and(|mut ledger| ledger.evict_oldest())
+        self.ledger().is_some_and(|mut ledger| ledger.evict_oldest())
     }
 
     pub(crate) fn flush(&self) -> usize {
@@ -111,14 +110,9 @@ impl Engine {
 
     fn refuse_if_any(&self, in_use: impl Fn(EntryRef) -> bool) -> Result<(), Error> {
         let mut count = 0;
-        self.tree.for_each_overlapping(Region::EVERYTHING, |entry| {
-            count += usize::from(in_use(entry))
-        });
-        if count == 0 {
-            Ok(())
-        } else {
-            Err(Cause::Busy(count).into())
-        }
+        self.tree
+            .for_each_overlapping(Region::EVERYTHING, |entry| count += usize::from(in_use(entry)));
+        if count == 0 { Ok(()) } else { Err(Cause::Busy(count).into()) }
     }
 
     /// Closes whatever is held: those entries go at their last release. Tells whether it was open.
@@ -126,8 +120,7 @@ impl Engine {
         let Some(mut ledger) = self.ledger().filter(|_| !self.closed.load(Relaxed)) else {
             return false;
         };
-        self.tree
-            .for_each_overlapping(Region::EVERYTHING, |entry| _ = ledger.retire(entry));
+        self.tree.for_each_overlapping(Region::EVERYTHING, |entry| _ = ledger.retire(entry));
         self.closed.store(true, Relaxed);
         ledger.close_account_if_done(self);
         ledger.settle();

@@ -23,11 +23,7 @@ unsafe impl<T> Send for Arena<T> {}
 
 impl<T> Default for Arena<T> {
     fn default() -> Self {
-        Self {
-            blocks: Vec::new(),
-            len: 0,
-            room_in_last_block: 0,
-        }
+        Self { blocks: Vec::new(), len: 0, room_in_last_block: 0 }
     }
 }
 
@@ -53,10 +49,7 @@ impl<T> Arena<T> {
         let at_once = POPULATED_AT_ONCE / size_of::<T>();
         if layout.size() >= POPULATED_AT_ONCE && index.is_multiple_of(at_once) {
             let addr = block.addr().get() + index * size_of::<T>();
-            os::populate(Region::new(
-                addr,
-                at_once.min(self.room_in_last_block) * size_of::<T>(),
-            ));
+            os::populate(Region::new(addr, at_once.min(self.room_in_last_block) * size_of::<T>()));
         }
         self.room_in_last_block -= 1;
         self.len += 1;

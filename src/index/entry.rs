@@ -198,11 +198,7 @@ impl EntryRef {
     }
 
     pub(crate) fn key(self) -> Key {
-        Key {
-            region: self.region(),
-            access: self.access(),
-            identity: self.identity(),
-        }
+        Key { region: self.region(), access: self.access(), identity: self.identity() }
     }
 
     #[inline(always)]

@@ -19,15 +19,9 @@ impl GcStack {
         let mut head = self.0.load(Relaxed);
         loop {
             // SAFETY: the head is null or an entry.
-            entry
-                .links()
-                .next_in_gc
-                .set(unsafe { EntryRef::from_ptr(head) });
+            entry.links().next_in_gc.set(unsafe { EntryRef::from_ptr(head) });
             // Release pairs with `take`, and publishes the link.
-            match self
-                .0
-                .compare_exchange(head, entry.as_ptr(), Release, Relaxed)
-            {
+            match self.0.compare_exchange(head, entry.as_ptr(), Release, Relaxed) {
                 Ok(_) => return,
                 Err(seen) => head = seen,
             }
@@ -40,11 +34,8 @@ impl GcStack {
 
     /// Takes the whole stack. Use it up before the writer recycles anything.
     pub(crate) fn take(&self) -> impl Iterator<Item = EntryRef> + use<> {
-        let head = if self.is_empty() {
-            ptr::null_mut()
-        } else {
-            self.0.swap(ptr::null_mut(), Acquire)
-        };
+        let head =
+            if self.is_empty() { ptr::null_mut() } else { self.0.swap(ptr::null_mut(), Acquire) };
         // SAFETY: the head is null or an entry.
         iter::successors(unsafe { EntryRef::from_ptr(head) }, |entry| {
             entry.links().next_in_gc.get()

@@ -200,8 +200,7 @@ impl State {
     /// that acquires this state also sees the new range.
     pub(super) fn begin(&self, life: Life, device: bool) {
         let device = if device { DEVICE } else { 0 };
-        self.0
-            .store(PENDING | ONE_HOLD | life.flags() | device, Release);
+        self.0.store(PENDING | ONE_HOLD | life.flags() | device, Release);
     }
 
     #[inline(always)]
@@ -260,11 +259,7 @@ impl State {
     #[inline]
     #[must_use]
     pub(crate) fn try_hold(&self, pending_too: bool) -> bool {
-        self.hold_unless(if pending_too {
-            INVALID
-        } else {
-            INVALID | PENDING
-        })
+        self.hold_unless(if pending_too { INVALID } else { INVALID | PENDING })
     }
 
     /// Takes a shared hold where a slot hold would be allowed.
@@ -377,10 +372,7 @@ impl State {
             } else if now.any(GROUPS) {
                 (None, Evicted::JustUsed)
             } else {
-                (
-                    Some(now.0 & !IN_LRU | INVALID | CONDEMNED),
-                    Evicted::Condemned,
-                )
+                (Some(now.0 & !IN_LRU | INVALID | CONDEMNED), Evicted::Condemned)
             }
         })
     }

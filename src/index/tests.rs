@@ -18,20 +18,11 @@ enum Step {
 
 /// Clustered around node borders and the point where addresses alias, in sizes up to terabytes.
 fn region() -> impl Strategy<Value = Region> {
-    let base = prop::sample::select(vec![
-        1usize << 21,
-        1 << 30,
-        1 << 39,
-        1 << 48,
-        3 << 48,
-        1 << 62,
-    ]);
+    let base =
+        prop::sample::select(vec![1usize << 21, 1 << 30, 1 << 39, 1 << 48, 3 << 48, 1 << 62]);
     let scale = prop::sample::select(vec![1usize, 4096, 4096, 1 << 16, 1 << 21, 1 << 36]);
     (base, scale, -20isize..20, 1usize..20).prop_map(|(base, scale, offset, len)| {
-        Region::new(
-            base.saturating_add_signed(offset * scale as isize),
-            len * scale,
-        )
+        Region::new(base.saturating_add_signed(offset * scale as isize), len * scale)
     })
 }
 
@@ -45,11 +36,7 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn publish(writer: &mut TreeWriter, tree: &Tree, region: Region) -> EntryRef {
-    let key = Key {
-        region,
-        access: Access::LOCAL_READ,
-        identity: None,
-    };
+    let key = Key { region, access: Access::LOCAL_READ, identity: None };
     writer.publish(tree, key, Life::Cached)
 }
 
@@ -132,9 +119,5 @@ fn nothing_is_recycled_under_a_walk() {
     let (tree, mut writer) = (Tree::new(), TreeWriter::new(std::ptr::null()));
     let _walk = tree.walk();
     churn(&tree, &mut writer, 0..500);
-    assert!(
-        nodes(&tree) >= 500 * super::tree::DEPTH,
-        "{} nodes",
-        nodes(&tree)
-    );
+    assert!(nodes(&tree) >= 500 * super::tree::DEPTH, "{} nodes", nodes(&tree));
 }

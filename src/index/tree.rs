@@ -41,10 +41,7 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn new() -> Self {
-        Self {
-            links: null_links(),
-            occupied: RuledCell::new(0),
-        }
+        Self { links: null_links(), occupied: RuledCell::new(0) }
     }
 
     #[inline(always)]

@@ -30,20 +30,14 @@ pub(super) enum Ended {
 
 impl Walkers {
     pub(super) fn new() -> Self {
-        Self {
-            counts: AtomicU64::new(0),
-            current: Counter::default(),
-        }
+        Self { counts: AtomicU64::new(0), current: Counter::default() }
     }
 
     pub(super) fn enter(&self) -> Walk<'_> {
         let unit = 1 << (COUNT_BITS * self.current.get());
         // Pairs with `observe`: the writer sees this walk, or it sees all that the writer has done.
         self.counts.fetch_add(unit, AcqRel);
-        Walk {
-            counts: &self.counts,
-            unit,
-        }
+        Walk { counts: &self.counts, unit }
     }
 
     /// A read-modify-write, not a load, so that later walks synchronise with it.

@@ -79,10 +79,7 @@ impl TreeWriter {
         let head = EntryRef::follow(link);
         entry.links().previous_in_chain.set(None);
         // Release on both: a reader with an old pointer to `entry` can arrive at `head` this way.
-        entry
-            .links()
-            .next_in_chain
-            .store(head.map_or(ptr::null_mut(), EntryRef::as_ptr), Release);
+        entry.links().next_in_chain.store(head.map_or(ptr::null_mut(), EntryRef::as_ptr), Release);
         link.store(entry.as_ptr(), Release);
         match head {
             Some(head) => head.links().previous_in_chain.set(Some(entry)),
@@ -158,9 +155,7 @@ impl TreeWriter {
     fn add_batch(&mut self, tree: &Tree) {
         let batch = memory(tree).batches.keep(Batch::vacant(self.owner));
         // SAFETY: the tree's arena owns the batch.
-        self.free
-            .entries
-            .extend(unsafe { Batch::entries(batch) }.rev());
+        self.free.entries.extend(unsafe { Batch::entries(batch) }.rev());
     }
 
     fn empty_node<'t>(&mut self, tree: &'t Tree, level: usize) -> &'t Node {
@@ -187,9 +182,7 @@ fn count_link(tree: &Tree, class: usize, node: Option<&Node>, set: bool) {
     match node {
         Some(node) if set => node.occupied.set(node.occupied.get() + 1),
         Some(node) => node.occupied.set(node.occupied.get() - 1),
-        None => tree
-            .classes
-            .store(tree.classes.load(Relaxed) ^ (1 << class), Release),
+        None => tree.classes.store(tree.classes.load(Relaxed) ^ (1 << class), Release),
     }
 }
 
@@ -199,8 +192,6 @@ fn unchain(head: &AtomicPtr<()>, entry: EntryRef) {
     if let Some(after) = entry.next_in_chain() {
         after.links().previous_in_chain.set(before);
     }
-    let link = before
-        .as_ref()
-        .map_or(head, |before| &before.links().next_in_chain);
+    let link = before.as_ref().map_or(head, |before| &before.links().next_in_chain);
     link.store(entry.links().next_in_chain.load(Relaxed), Release);
 }

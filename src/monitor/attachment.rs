@@ -34,12 +34,7 @@ impl<K: Kernel> Attachment<K> {
         reason: String,
     ) -> Self {
         let monitors = (u64::from(hooks) * HOOKS) | (u64::from(userfaultfd) * USERFAULTFD);
-        Self {
-            observer,
-            monitors,
-            cache_shared_mappings,
-            reason,
-        }
+        Self { observer, monitors, cache_shared_mappings, reason }
     }
 
     /// Looks for a peer's patch first.
@@ -76,18 +71,12 @@ impl<K: Kernel> Attachment<K> {
         if source == Source::Hook && known.watched {
             self.observer.expect_fresh_memory();
         }
-        Some(if self.caches(known.kind, sight) {
-            Coverage::Watched
-        } else {
-            Coverage::Unwatchable
-        })
+        Some(if self.caches(known.kind, sight) { Coverage::Watched } else { Coverage::Unwatchable })
     }
 
     /// Tells whether the page at `addr` may be cached.
     fn learn_mapping(&self, sight: Sight, addr: usize, mapping: Mapping) -> bool {
-        let Observer {
-            kernel, mappings, ..
-        } = self.observer;
+        let Observer { kernel, mappings, .. } = self.observer;
         let caches = self.caches(mapping.kind, sight);
         if caches && sight.userfaultfd {
             let watched = kernel.may_watch_more() && mappings.learn(kernel, addr, mapping, true);
@@ -111,11 +100,7 @@ impl<K: Kernel> Watch for Attachment<K> {
         if self.monitors & HOOKS == 0 {
             return gate.shut();
         }
-        let reading = if self.monitors & USERFAULTFD == 0 {
-            0
-        } else {
-            READING
-        };
+        let reading = if self.monitors & USERFAULTFD == 0 { 0 } else { READING };
         let sentinels: [Sentinel; 2] = self.observer.kernel.sentinels();
         gate.requiring(self.monitors, reading, sentinels)
     }
@@ -174,22 +159,10 @@ impl<K: Kernel> Watch for Attachment<K> {
 
     fn rung(&self) -> Rung {
         match self.sight() {
-            Sight {
-                hooks: true,
-                userfaultfd: true,
-            } => Rung::HooksAndUserfaultfd,
-            Sight {
-                hooks: false,
-                userfaultfd: true,
-            } => Rung::Userfaultfd,
-            Sight {
-                hooks: true,
-                userfaultfd: false,
-            } => Rung::Hooks,
-            Sight {
-                hooks: false,
-                userfaultfd: false,
-            } => Rung::Unwatched,
+            Sight { hooks: true, userfaultfd: true } => Rung::HooksAndUserfaultfd,
+            Sight { hooks: false, userfaultfd: true } => Rung::Userfaultfd,
+            Sight { hooks: true, userfaultfd: false } => Rung::Hooks,
+            Sight { hooks: false, userfaultfd: false } => Rung::Unwatched,
         }
     }
 

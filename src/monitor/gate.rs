@@ -15,17 +15,11 @@ impl Sentinel {
     /// One that never trips.
     pub(crate) const NONE: Self = {
         static CONSTANT: AtomicU64 = AtomicU64::new(0);
-        Self {
-            code: &CONSTANT,
-            expected: 0,
-        }
+        Self { code: &CONSTANT, expected: 0 }
     };
 
     pub(super) fn over(code: &'static AtomicU64) -> Self {
-        Self {
-            code,
-            expected: code.load(Relaxed),
-        }
+        Self { code, expected: code.load(Relaxed) }
     }
 
     /// Zero while the code is unchanged.
@@ -47,22 +41,12 @@ pub(crate) struct Gate {
 impl Gate {
     /// Open but in a forked child.
     pub(crate) fn of_process(status: &'static Status) -> Self {
-        Self {
-            status,
-            mask: ALIVE,
-            open: ALIVE,
-            sentinels: [Sentinel::NONE; 2],
-        }
+        Self { status, mask: ALIVE, open: ALIVE, sentinels: [Sentinel::NONE; 2] }
     }
 
     /// Also needs the status to have all of `set` and none of `clear`, and the sentinels intact.
     pub(super) fn requiring(self, set: u64, clear: u64, sentinels: [Sentinel; 2]) -> Self {
-        Self {
-            mask: self.mask | set | clear,
-            open: self.open | set,
-            sentinels,
-            ..self
-        }
+        Self { mask: self.mask | set | clear, open: self.open | set, sentinels, ..self }
     }
 
     pub(super) fn shut(self) -> Self {

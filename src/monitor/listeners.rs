@@ -50,14 +50,9 @@ impl Listeners {
         let free = self.places().find(|place| !place.taken.swap(true, Acquire));
         let place = free.unwrap_or_else(|| self.add_place());
         // SAFETY: the subscription keeps the listener until no hook can reach this reference.
-        place
-            .listener
-            .set(Some(unsafe { &*Arc::as_ptr(&listener) }));
+        place.listener.set(Some(unsafe { &*Arc::as_ptr(&listener) }));
         place.state.fetch_or(LISTENING, Release);
-        Subscription {
-            place,
-            _listener: listener,
-        }
+        Subscription { place, _listener: listener }
     }
 
     fn add_place(&self) -> &'static Place {
@@ -76,10 +71,7 @@ impl Listeners {
 
     pub(super) fn notify(&self, region: Region, change: Change) {
         // Skipping a place that is closing lets its count drain, however many hooks run.
-        for place in self
-            .places()
-            .filter(|place| place.state.load(Relaxed) & LISTENING != 0)
-        {
+        for place in self.places().filter(|place| place.state.load(Relaxed) & LISTENING != 0) {
             // Acquire pairs with `subscribe`, and the release below with the subscription's drop.
             if place.state.fetch_add(ONE_CALLER, Acquire) & LISTENING != 0
                 && let Some(listener) = place.listener.get()

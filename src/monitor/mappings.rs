@@ -25,13 +25,8 @@ pub(super) struct Known {
 }
 
 impl Known {
-    const KINDS: [Kind; 5] = [
-        Kind::Private,
-        Kind::ProgramData,
-        Kind::Shared,
-        Kind::SystemV,
-        Kind::Reserved,
-    ];
+    const KINDS: [Kind; 5] =
+        [Kind::Private, Kind::ProgramData, Kind::Shared, Kind::SystemV, Kind::Reserved];
 
     /// An entry has no field of its own for this, and no use for access rights.
     fn as_access(self) -> Access {
@@ -40,10 +35,7 @@ impl Known {
 
     fn of(entry: &Entry) -> Self {
         let bits = entry.access().stored();
-        Self {
-            kind: Self::KINDS[(bits >> 1) as usize],
-            watched: bits & 1 != 0,
-        }
+        Self { kind: Self::KINDS[(bits >> 1) as usize], watched: bits & 1 != 0 }
     }
 }
 
@@ -101,10 +93,8 @@ impl Mappings {
                 .recent
                 .iter()
                 .filter(|record| record.is_current() && record.region().covers(pages));
-            let mut known = covering.map(|record| Known {
-                kind: Kind::Private,
-                watched: record.is_watched(),
-            });
+            let mut known =
+                covering.map(|record| Known { kind: Kind::Private, watched: record.is_watched() });
             Some((known.find(|known| useful(*known))?, Source::Hook))
         })
     }
@@ -117,8 +107,7 @@ impl Mappings {
             .any(|record| record.is_watched() && record.region().overlaps(region));
         if !found {
             let _walk = self.tree.walk();
-            self.tree
-                .for_each_overlapping(region, |entry| found |= Known::of(&entry).watched);
+            self.tree.for_each_overlapping(region, |entry| found |= Known::of(&entry).watched);
         }
         found
     }
@@ -159,15 +148,8 @@ impl Mappings {
         self.forget(mapping.region);
         self.tidy(&mut learner, mapping.region);
 
-        let known = Known {
-            kind: mapping.kind,
-            watched: watch,
-        };
-        let key = Key {
-            region: mapping.region,
-            access: known.as_access(),
-            identity: None,
-        };
+        let known = Known { kind: mapping.kind, watched: watch };
+        let key = Key { region: mapping.region, access: known.as_access(), identity: None };
         let entry = learner.writer.publish(&self.tree, key, Life::Cached);
         let done = !watch || kernel.watch(mapping.region);
         let unchanged =

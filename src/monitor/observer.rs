@@ -127,8 +127,7 @@ impl<K: Kernel> Observer<K> {
         self.report_unmapped(fresh.pages, Change::Certain);
         if fresh.private {
             let watched = extend && self.kernel.watch(fresh.pages);
-            self.mappings
-                .note_fresh(fresh.pages, fresh.readable, watched);
+            self.mappings.note_fresh(fresh.pages, fresh.readable, watched);
         }
     }
 
@@ -160,9 +159,7 @@ impl<K: Kernel> Observer<K> {
     /// since a trim drops the knowledge that tells.
     pub(super) fn heap_is_watched(&self, end: usize) -> bool {
         if self.heap_is_watched.get() == 0
-            && self
-                .mappings
-                .hints_at_watch(Region::new(end.saturating_sub(1), 1))
+            && self.mappings.hints_at_watch(Region::new(end.saturating_sub(1), 1))
         {
             self.heap_is_watched.set(1);
         }

@@ -33,10 +33,7 @@ impl Record {
 
     pub(super) fn region(self) -> Region {
         let range = (self.0 >> FLAG_BITS) as usize;
-        Region::new(
-            range >> LEN_BITS << PAGE_SHIFT,
-            (range % (1 << LEN_BITS)) << PAGE_SHIFT,
-        )
+        Region::new(range >> LEN_BITS << PAGE_SHIFT, (range % (1 << LEN_BITS)) << PAGE_SHIFT)
     }
 
     pub(super) fn is_current(self) -> bool {
@@ -55,10 +52,7 @@ pub(super) struct Recent {
 
 impl Recent {
     pub(super) fn new() -> Self {
-        Self {
-            records: array::from_fn(|_| AtomicU64::new(0)),
-            next_victim: Counter::default(),
-        }
+        Self { records: array::from_fn(|_| AtomicU64::new(0)), next_victim: Counter::default() }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Record> {

@@ -176,20 +176,13 @@ impl Builder {
         };
         let registrar = Arc::new(registrar);
         let engine = Engine::open(policy, registrar.clone(), watch, books);
-        Cache::start(
-            engine,
-            registrar,
-            reaper,
-            settings.print_stats.unwrap_or(false),
-        )
+        Cache::start(engine, registrar, reaper, settings.print_stats.unwrap_or(false))
     }
 }
 
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder")
-            .field("settings", &self.settings)
-            .finish_non_exhaustive()
+        f.debug_struct("Builder").field("settings", &self.settings).finish_non_exhaustive()
     }
 }
 
@@ -210,31 +203,14 @@ fn join(budget: Budget, in_code: &Settings) -> Result<Arc<Books>, Error> {
 }
 
 fn limits(settings: &Settings) -> Result<Limits, Error> {
-    let idle_timeout = settings
-        .idle_timeout
-        .flatten()
-        .filter(|timeout| !timeout.is_zero());
-    let (soft_bytes, hard_bytes) = pair(
-        "max_bytes",
-        settings.max_bytes,
-        settings.hard_max_bytes,
-        os::default_max_bytes,
-    )?;
-    let (soft_regions, hard_regions) = pair(
-        "max_regions",
-        settings.max_regions,
-        settings.hard_max_regions,
-        || usize::MAX,
-    )?;
+    let idle_timeout = settings.idle_timeout.flatten().filter(|timeout| !timeout.is_zero());
+    let (soft_bytes, hard_bytes) =
+        pair("max_bytes", settings.max_bytes, settings.hard_max_bytes, os::default_max_bytes)?;
+    let (soft_regions, hard_regions) =
+        pair("max_regions", settings.max_regions, settings.hard_max_regions, || usize::MAX)?;
     Ok(Limits {
-        soft: Amount {
-            bytes: soft_bytes,
-            regions: soft_regions,
-        },
-        hard: Amount {
-            bytes: hard_bytes,
-            regions: hard_regions,
-        },
+        soft: Amount { bytes: soft_bytes, regions: soft_regions },
+        hard: Amount { bytes: hard_bytes, regions: hard_regions },
         idle_regions: settings.max_idle_regions.unwrap_or(usize::MAX),
         idle_timeout,
     })

@@ -57,10 +57,7 @@ impl Settings {
     pub(super) fn let_code_win(&mut self, code: &Self) {
         let reconcile =
             |soft: &mut Option<usize>, hard: &mut Option<usize>, in_code: (bool, bool)| {
-                if soft
-                    .zip(*hard)
-                    .is_some_and(|(soft, hard)| soft > hard && soft != usize::MAX)
-                {
+                if soft.zip(*hard).is_some_and(|(soft, hard)| soft > hard && soft != usize::MAX) {
                     match in_code {
                         (true, false) => *hard = *soft,
                         (false, true) => *soft = *hard,
@@ -104,11 +101,7 @@ type Parser<T> = fn(&str) -> Result<T, &'static str>;
 
 fn read<T>(name: &str, value: &str, parse: Parser<T>) -> Result<T, String> {
     // Quotes survive in files of variables that no shell reads.
-    let text = value
-        .trim()
-        .trim_matches(['"', '\''])
-        .trim()
-        .to_ascii_lowercase();
+    let text = value.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
     parse(&text).map_err(|forms| format!("bad value {value:?} for {name}: expected {forms}"))
 }
 
@@ -117,9 +110,7 @@ fn read_variable<T>(name: &str, parse: Parser<T>) -> Result<Option<T>, String> {
     let variable = format!("PINCACHE_{}", name.to_ascii_uppercase());
     let value = env::var_os(&variable).unwrap_or_default();
     let value = value.to_string_lossy();
-    (!value.trim().is_empty())
-        .then(|| read(&variable, &value, parse))
-        .transpose()
+    (!value.trim().is_empty()).then(|| read(&variable, &value, parse)).transpose()
 }
 
 impl std::str::FromStr for Monitor {

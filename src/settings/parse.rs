@@ -15,12 +15,8 @@ pub(super) fn switch(text: &str) -> Result<bool, &'static str> {
 pub(super) fn bytes(text: &str) -> Result<usize, &'static str> {
     limit(text, |unit| match unit {
         "b" | "byte" | "bytes" => Some(1),
-        _ => binary_prefix(
-            unit.strip_suffix("ib")
-                .or(unit.strip_suffix('b'))
-                .unwrap_or(unit),
-        )
-        .filter(|_| unit != "ib"),
+        _ => binary_prefix(unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit))
+            .filter(|_| unit != "ib"),
     })
     .ok_or("a size such as 4096, 512M, 512 MB or 1.5GiB (units are powers of 1024), or unlimited")
 }
@@ -73,9 +69,7 @@ fn quantity(text: &str, scale_of: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     if scale == 1 && !digits.is_multiple_of(divisor) {
         return None;
     }
-    (digits.checked_mul(scale.into())? / divisor)
-        .try_into()
-        .ok()
+    (digits.checked_mul(scale.into())? / divisor).try_into().ok()
 }
 
 #[cfg(test)]

@@ -34,21 +34,10 @@ unsafe impl GlobalAlloc for MappingPerAllocation {
         if layout.align() > page_size() {
             return std::ptr::null_mut();
         }
-        let (protection, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: this only makes new memory.
-        match unsafe {
-            libc::mmap(
-                std::ptr::null_mut(),
-                layout.size(),
-                protection,
-                flags,
-                -1,
-                0,
-            )
-        } {
+        match unsafe { libc::mmap(std::ptr::null_mut(), layout.size(), protection, flags, -1, 0) } {
             libc::MAP_FAILED => std::ptr::null_mut(),
             block => block.cast(),
         }
@@ -70,10 +59,7 @@ const BUFFERS: usize = 600;
 fn check_invalidation(stage: Stage, invalidate: impl Fn(&TestCache, &Mapping, Region) + Sync) {
     for reaper in [false, true] {
         let cache = stage.build(
-            Cache::builder()
-                .max_bytes(usize::MAX)
-                .reaper(reaper)
-                .merge(false),
+            Cache::builder().max_bytes(usize::MAX).reaper(reaper).merge(false),
             Backend::counting(),
         );
         let (memory, sentinel) = (Mapping::for_buffers(BUFFERS), Mapping::new(1));
@@ -88,16 +74,9 @@ fn check_invalidation(stage: Stage, invalidate: impl Fn(&TestCache, &Mapping, Re
         in_parallel(1, |_| {
             // The reaper may allocate. Without it, no thread may, the userfaultfd reader included.
             let calls = || {
-                if reaper {
-                    CALLS_BY_THIS_THREAD.get()
-                } else {
-                    CALLS_BY_ALL_THREADS.load(SeqCst)
-                }
+                if reaper { CALLS_BY_THIS_THREAD.get() } else { CALLS_BY_ALL_THREADS.load(SeqCst) }
             };
-            eventually(
-                "the test harness is done allocating",
-                process::other_threads_sleep,
-            );
+            eventually("the test harness is done allocating", process::other_threads_sleep);
             let before = (calls(), bytes_in_use_by_malloc());
             for index in 0..BUFFERS / 2 {
                 invalidate(&cache, &memory, memory.buffer(index));
@@ -108,19 +87,11 @@ fn check_invalidation(stage: Stage, invalidate: impl Fn(&TestCache, &Mapping, Re
             assert_eq!(calls(), before.0, "reaper: {reaper}");
             if !reaper {
                 assert_eq!(bytes_in_use_by_malloc(), before.1);
-                assert_eq!(
-                    cache.ledger().live_count(),
-                    2 * BUFFERS + 1,
-                    "the backend was called"
-                );
+                assert_eq!(cache.ledger().live_count(), 2 * BUFFERS + 1, "the backend was called");
             }
 
             drop(std::hint::black_box(Box::new(0)));
-            assert_eq!(
-                calls(),
-                before.0 + 2,
-                "the control: calls are not being counted"
-            );
+            assert_eq!(calls(), before.0 + 2, "the control: calls are not being counted");
         });
         drop(held);
         eventually("every entry was invalidated", || {
@@ -162,10 +133,7 @@ fn the_userfaultfd_reader_neither_allocates_nor_frees() {
 #[test]
 fn hits_do_not_allocate() {
     on_rungs(&WATCHING, |stage| {
-        let (cache, memory) = (
-            stage.build(Cache::builder(), Backend::counting()),
-            Mapping::new(1),
-        );
+        let (cache, memory) = (stage.build(Cache::builder(), Backend::counting()), Mapping::new(1));
         cache.warm(memory.all());
         let before = CALLS_BY_THIS_THREAD.get();
         for _ in 0..1000 {
@@ -189,11 +157,7 @@ fn vectors_from_a_rust_allocator_are_never_stale() {
                     words.resize(len, stamp);
                     cache.use_once(Region::of(&words));
                     let held = cache.register(&words, Access::LOCAL_READ).unwrap();
-                    assert!(
-                        cache
-                            .backend()
-                            .sends(held.handle(), Region::of(&words), stamp)
-                    );
+                    assert!(cache.backend().sends(held.handle(), Region::of(&words), stamp));
                 }
             }
         });

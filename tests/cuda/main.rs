@@ -22,11 +22,7 @@ const MIB: usize = 1 << 20;
 
 /// Compiles the stand-in and loads it. Its soname makes it answer every later search for the driver.
 fn load_stand_in(defines: &[&str]) {
-    let library = format!(
-        "{}/libcuda-{}.so",
-        env!("CARGO_TARGET_TMPDIR"),
-        process::id()
-    );
+    let library = format!("{}/libcuda-{}.so", env!("CARGO_TARGET_TMPDIR"), process::id());
     let compiler = Command::new(env::var("CC").unwrap_or("cc".into()))
         .args([
             "-shared",
@@ -39,10 +35,7 @@ fn load_stand_in(defines: &[&str]) {
             &library,
         ])
         .args(defines)
-        .arg(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/tests/cuda/stand_in.c"
-        ))
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/stand_in.c"))
         .status();
     assert!(compiler.expect("a C compiler").success());
     let path = CString::new(library.as_str()).unwrap();
@@ -54,11 +47,7 @@ fn load_stand_in(defines: &[&str]) {
 /// Calls one of the stand-in's own functions, which take a `T` and return nothing.
 fn tell_stand_in<T>(name: &str, argument: T) {
     // SAFETY: the callers pass the type that the function takes.
-    unsafe {
-        sys::culib()
-            .get::<unsafe extern "C" fn(T)>(name.as_bytes())
-            .unwrap()(argument)
-    };
+    unsafe { sys::culib().get::<unsafe extern "C" fn(T)>(name.as_bytes()).unwrap()(argument) };
 }
 
 fn with_stand_in(test: impl FnOnce(Cuda)) {
@@ -71,17 +60,13 @@ fn with_stand_in(test: impl FnOnce(Cuda)) {
 fn allocate(len: usize) -> Region {
     let mut address = 0;
     // SAFETY: the call writes one address.
-    unsafe { sys::cuMemAlloc_v2(&raw mut address, len) }
-        .result()
-        .unwrap();
+    unsafe { sys::cuMemAlloc_v2(&raw mut address, len) }.result().unwrap();
     Region::new(address as usize, len)
 }
 
 fn free(buffer: Region) {
     // SAFETY: the buffer came from `allocate`, and no test touches device memory.
-    unsafe { sys::cuMemFree_v2(buffer.addr() as u64) }
-        .result()
-        .unwrap();
+    unsafe { sys::cuMemFree_v2(buffer.addr() as u64) }.result().unwrap();
 }
 
 /// Its handle is what it was asked to register.
@@ -100,11 +85,7 @@ impl Registrar for Echo {
 }
 
 fn cache_with(cuda: Cuda) -> Cache<Echo> {
-    Cache::builder()
-        .monitor(Monitor::External)
-        .device_memory(cuda)
-        .build(Echo)
-        .unwrap()
+    Cache::builder().monitor(Monitor::External).device_memory(cuda).build(Echo).unwrap()
 }
 
 fn registered(cache: &Cache<Echo>, region: Region) -> Result<(Region, Memory), pincache::Error> {
@@ -116,22 +97,12 @@ fn registered(cache: &Cache<Echo>, region: Region) -> Result<(Region, Memory), p
 /// What must hold for any driver. Returns whether the second buffer got the first one's address.
 fn check_a_buffers_life(cuda: Cuda, device: u32) -> bool {
     let on_the_stack = 0u8;
-    assert!(
-        cuda.allocation_at(ptr::from_ref(&on_the_stack).addr())
-            .unwrap()
-            .is_none()
-    );
+    assert!(cuda.allocation_at(ptr::from_ref(&on_the_stack).addr()).unwrap().is_none());
 
     let (cache, buffer) = (cache_with(cuda), allocate(MIB));
     let [head, tail] = [1, MIB - 10].map(|offset| Region::new(buffer.addr() + offset, 10));
-    assert_eq!(
-        registered(&cache, head).unwrap(),
-        (buffer, Memory::Device(device))
-    );
-    assert_eq!(
-        registered(&cache, tail).unwrap(),
-        (buffer, Memory::Device(device))
-    );
+    assert_eq!(registered(&cache, head).unwrap(), (buffer, Memory::Device(device)));
+    assert_eq!(registered(&cache, tail).unwrap(), (buffer, Memory::Device(device)));
     assert_eq!((cache.stats().misses, cache.stats().hits), (1, 1));
 
     free(buffer);
@@ -168,13 +139,7 @@ fn a_mapping_within_a_reserved_range_is_an_allocation_of_its_own() {
     with_stand_in(|cuda| {
         let [_, buffer] = [allocate(2 * MIB), allocate(2 * MIB)];
         tell_stand_in("stand_in_reserve_around", buffer.addr() as u64);
-        assert_eq!(
-            cuda.allocation_at(buffer.addr() + 5)
-                .unwrap()
-                .unwrap()
-                .region(),
-            buffer
-        );
+        assert_eq!(cuda.allocation_at(buffer.addr() + 5).unwrap().unwrap().region(), buffer);
     });
 }
 
@@ -185,9 +150,7 @@ fn page_locked_memory_is_the_hosts_and_managed_memory_is_refused() {
         // SAFETY: each call writes one address.
         unsafe {
             sys::cuMemAllocHost_v2(&raw mut host, MIB).result().unwrap();
-            sys::cuMemAllocManaged(&raw mut managed, MIB, 1)
-                .result()
-                .unwrap();
+            sys::cuMemAllocManaged(&raw mut managed, MIB, 1).result().unwrap();
         }
         assert!(cuda.allocation_at(host.addr()).unwrap().is_none());
         assert!(
@@ -203,10 +166,8 @@ fn page_locked_memory_is_the_hosts_and_managed_memory_is_refused() {
 fn a_failed_query_is_an_error_or_a_miss() {
     with_stand_in(|cuda| {
         let (cache, buffer) = (cache_with(cuda), allocate(MIB));
-        for (status, name) in [
-            (4, "CUDA_ERROR_DEINITIALIZED"),
-            (12345, "an unknown error (12345)"),
-        ] {
+        for (status, name) in [(4, "CUDA_ERROR_DEINITIALIZED"), (12345, "an unknown error (12345)")]
+        {
             tell_stand_in::<c_int>("stand_in_fail_queries", 0);
             registered(&cache, buffer).unwrap();
 
@@ -257,10 +218,7 @@ fn the_host_backends_refuse_device_memory() {
     use pincache::backend::mlock::Mlock;
 
     fn assert_refused(registrar: impl Registrar) {
-        let cache = Cache::builder()
-            .device_memory(Cuda::new().unwrap())
-            .build(registrar)
-            .unwrap();
+        let cache = Cache::builder().device_memory(Cuda::new().unwrap()).build(registrar).unwrap();
         // SAFETY: no remote right is granted, and nothing touches the memory.
         let error = unsafe { cache.register_raw(allocate(MIB), Access::LOCAL_READ, Mode::Cached) }
             .unwrap_err();

@@ -19,10 +19,7 @@ pub fn moves_wrong_bytes(cache: &TestCache, source: Source, transfers: usize) ->
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
     let found = AtomicBool::new(false);
     in_parallel(THREADS, |thread| {
-        for stamp in (thread..transfers)
-            .step_by(THREADS)
-            .take_while(|_| !found.load(Relaxed))
-        {
+        for stamp in (thread..transfers).step_by(THREADS).take_while(|_| !found.load(Relaxed)) {
             let block = Block::new(source, BLOCK);
             // A few bytes tell a stale key as well as many.
             let buffer = block.part(0, 64);
@@ -48,12 +45,7 @@ pub fn assert_sound(cache: &TestCache, source: Source, transfers: usize) {
 }
 
 fn userfaultfd_alone() -> Option<TestCache> {
-    Some(
-        Cache::builder()
-            .monitor(Monitor::Userfaultfd)
-            .build(Backend::pinning()?)
-            .unwrap(),
-    )
+    Some(Cache::builder().monitor(Monitor::Userfaultfd).build(Backend::pinning()?).unwrap())
 }
 
 #[test]

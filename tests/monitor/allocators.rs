@@ -43,9 +43,7 @@ fn check_allocator(environment: &[(&str, &str)], find_purge: fn() -> Result<Purg
     for rung in WATCHING.into_iter().chain([Rung::External]) {
         let child = environment
             .iter()
-            .fold(Child::new(rung), |child, (name, value)| {
-                child.env(name, value)
-            });
+            .fold(Child::new(rung), |child, (name, value)| child.env(name, value));
         child.run(|| {
             let Some(purge) = required("the allocator", find_purge()) else {
                 return;

@@ -30,10 +30,7 @@ fn assert_inline_unmaps_leave_no_stale_key(cache: &TestCache, cached_earlier: &M
 #[test]
 fn closing_every_descriptor_causes_no_hang_and_no_stale_key() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
-        let (cache, memory) = (
-            stage.build(Cache::builder(), Backend::counting()),
-            Mapping::new(1),
-        );
+        let (cache, memory) = (stage.build(Cache::builder(), Backend::counting()), Mapping::new(1));
         cache.warm(memory.all());
         // SAFETY: only the library has descriptors in this range.
         unsafe {
@@ -48,10 +45,7 @@ fn closing_every_descriptor_causes_no_hang_and_no_stale_key() {
 #[test]
 fn the_reader_takes_no_data_from_whatever_gets_its_number() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
-        let (cache, memory) = (
-            stage.build(Cache::builder(), Backend::counting()),
-            Mapping::new(1),
-        );
+        let (cache, memory) = (stage.build(Cache::builder(), Backend::counting()), Mapping::new(1));
         cache.warm(memory.all());
         let (mut sender, mut receiver) = UnixStream::pair().unwrap();
         receiver.set_nonblocking(true).unwrap();

@@ -26,27 +26,19 @@ fn an_inherited_cache_refuses_and_touches_nothing_of_the_parents() {
         let (cache, memory) = (stage.cache(), Mapping::for_buffers(2));
         let (ledger, buffers) = (cache.ledger(), [memory.buffer(0), memory.buffer(1)]);
         let serials = buffers.map(|buffer| cache.prime(buffer));
-        let mut inherited = Some((
-            cache.hold(buffers[0]),
-            cache.hold_as(buffers[0], Mode::Bypass),
-            cache,
-        ));
+        let mut inherited =
+            Some((cache.hold(buffers[0]), cache.hold_as(buffers[0], Mode::Bypass), cache));
 
         process::forked(|| {
             let (held, bypass, cache) = inherited.take().unwrap();
             for mode in [Mode::Cached, Mode::Bypass, Mode::Persistent] {
-                let refusal = cache
-                    .request(buffers[1], Access::LOCAL_READ, mode)
-                    .unwrap_err();
+                let refusal = cache.request(buffers[1], Access::LOCAL_READ, mode).unwrap_err();
                 assert_eq!(refusal.kind(), ErrorKind::Forked);
             }
             assert!(cache.find(buffers[1], Access::LOCAL_READ).is_none());
             cache.invalidate(buffers[1]);
             memory.unmap(memory.all());
-            assert_eq!(
-                (cache.flush(), cache.collect(), cache.evict_one()),
-                (0, 0, false)
-            );
+            assert_eq!((cache.flush(), cache.collect(), cache.evict_one()), (0, 0, false));
             drop(bypass);
             assert!(held.revoke().wait().is_err());
             let _ = cache.close();
@@ -84,13 +76,8 @@ fn a_budget_cannot_be_joined_across_a_fork() {
     on_rungs(&[pincache::Rung::External], |stage| {
         let cache = stage.build(Cache::builder(), Backend::counting());
         process::forked(|| {
-            let joined = Cache::builder()
-                .budget(&cache.budget())
-                .build(Backend::counting());
-            assert_eq!(
-                joined.err().map(|error| error.kind()),
-                Some(ErrorKind::Forked)
-            );
+            let joined = Cache::builder().budget(&cache.budget()).build(Backend::counting());
+            assert_eq!(joined.err().map(|error| error.kind()), Some(ErrorKind::Forked));
         });
     });
 }
@@ -98,10 +85,7 @@ fn a_budget_cannot_be_joined_across_a_fork() {
 #[test]
 fn fork_works_while_other_threads_are_inside_the_library() {
     on_rungs(&WATCHING, |stage| {
-        let cache = stage.build(
-            Cache::builder().max_regions(4),
-            Backend::pinning_if_possible(),
-        );
+        let cache = stage.build(Cache::builder().max_regions(4), Backend::pinning_if_possible());
         let memory = Mapping::new(4);
         let load = |thread| {
             if thread == 0 {

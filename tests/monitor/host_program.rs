@@ -59,10 +59,7 @@ fn memory_calls_give_the_same_results_and_errno() {
     on_rungs(&WATCHING, |stage| {
         let unwatched = outcomes_of_memory_calls(|_| {});
         let cache = stage.cache();
-        assert_eq!(
-            outcomes_of_memory_calls(|buffer| _ = cache.warm(buffer)),
-            unwatched
-        );
+        assert_eq!(outcomes_of_memory_calls(|buffer| _ = cache.warm(buffer)), unwatched);
         assert_eq!(
             Route::Syscall.call(libc::SYS_getpid, &[]).unwrap(),
             std::process::id() as usize
@@ -95,10 +92,8 @@ fn a_buffer_that_was_registered_in_part_can_be_resized() {
 #[test]
 fn many_entries_in_one_mapping_do_not_split_it() {
     on_rungs(&WATCHING, |stage| {
-        let (cache, memory) = (
-            stage.build(Cache::builder(), Backend::counting()),
-            Mapping::for_buffers(1000),
-        );
+        let (cache, memory) =
+            (stage.build(Cache::builder(), Backend::counting()), Mapping::for_buffers(1000));
         let before = process::mapping_count();
         (0..1000).for_each(|index| _ = cache.warm(memory.buffer(index)));
         assert!(process::mapping_count() <= before + 10);
@@ -126,22 +121,20 @@ fn a_growing_heap_gains_few_mappings() {
     for rung in WITH_HOOKS {
         // With one arena the heap grows by `brk`, and otherwise by `mprotect`.
         for arenas in ["1", "8"] {
-            Child::new(format!("{rung}, {arenas} arenas"))
-                .env("MALLOC_ARENA_MAX", arenas)
-                .run(|| {
+            Child::new(format!("{rung}, {arenas} arenas")).env("MALLOC_ARENA_MAX", arenas).run(
+                || {
                     Stage::reach(rung)
                         .into_iter()
                         .for_each(|stage| check_growth(stage, Source::Malloc, 64 << 10));
-                });
+                },
+            );
         }
     }
 }
 
 #[test]
 fn adjacent_mappings_still_merge() {
-    on_rungs(&WITH_HOOKS, |stage| {
-        check_growth(stage, Source::Mmap, 64 << 10)
-    });
+    on_rungs(&WITH_HOOKS, |stage| check_growth(stage, Source::Mmap, 64 << 10));
 }
 
 #[test]
@@ -154,9 +147,7 @@ fn pages_mapped_over_a_watched_mapping_merge_with_it() {
         for index in 1..count {
             // The same flags as the mapping has, or the kernel would not merge them anyway.
             let flags = libc::MAP_FIXED | libc::MAP_NORESERVE;
-            Route::Wrapper
-                .map_anonymous(memory.buffer(index), flags)
-                .unwrap();
+            Route::Wrapper.map_anonymous(memory.buffer(index), flags).unwrap();
             fill(memory.buffer(index), 1);
             if index == 1 {
                 // A miss elsewhere must not make the library forget this mapping.
@@ -166,13 +157,7 @@ fn pages_mapped_over_a_watched_mapping_merge_with_it() {
         assert!(process::mapping_count() <= before + 10);
         let (whole, moved) = (memory.all(), Mapping::for_buffers(count));
         let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
-        let args = [
-            whole.addr(),
-            whole.len(),
-            whole.len(),
-            flags,
-            moved.all().addr(),
-        ];
+        let args = [whole.addr(), whole.len(), whole.len(), flags, moved.all().addr()];
         Route::Wrapper.call(libc::SYS_mremap, &args).unwrap();
     });
 }
@@ -266,17 +251,11 @@ fn a_backend_may_allocate_free_and_unmap_watched_memory() {
         let scratch = std::sync::Arc::new(Mapping::new(1));
         let (watched, heap) = (scratch.all(), Block::new(Source::Malloc, 64));
         let churn = move || {
-            drop([
-                Block::new(Source::Malloc, 1 << 20),
-                Block::new(Source::Mmap, pages(1)),
-            ]);
-            Route::Wrapper
-                .map_anonymous(scratch.all(), libc::MAP_FIXED)
-                .map(drop)
+            drop([Block::new(Source::Malloc, 1 << 20), Block::new(Source::Mmap, pages(1))]);
+            Route::Wrapper.map_anonymous(scratch.all(), libc::MAP_FIXED).map(drop)
         };
-        let backend = Backend::counting()
-            .on_deregister(churn.clone())
-            .on_register(move |_| churn());
+        let backend =
+            Backend::counting().on_deregister(churn.clone()).on_register(move |_| churn());
         let cache = stage.build(Cache::builder().max_regions(3), backend);
         in_parallel(3, |_| {
             for _ in 0..scaled(500) {

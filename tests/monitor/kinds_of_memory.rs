@@ -46,9 +46,7 @@ fn huge_pages_are_cached_and_watched() {
         };
         let buffer = Region::new(addr + HUGE + page_size(), page_size());
         let old = cache.warm(buffer);
-        Route::Wrapper
-            .map_anonymous(Region::new(addr + HUGE, HUGE), libc::MAP_FIXED)
-            .unwrap();
+        Route::Wrapper.map_anonymous(Region::new(addr + HUGE, HUGE), libc::MAP_FIXED).unwrap();
         assert!(cache.is_fresh(buffer, old));
     });
 }
@@ -58,20 +56,12 @@ fn a_buffer_across_several_mappings_is_watched_in_each() {
     on_rungs(&WATCHING, |stage| {
         let (cache, memory) = (stage.cache(), Mapping::new(5));
         for page in [1, 3] {
-            memory
-                .advise(memory.span(page, 1), libc::MADV_DONTDUMP)
-                .unwrap();
+            memory.advise(memory.span(page, 1), libc::MADV_DONTDUMP).unwrap();
         }
-        let route = if stage.has_userfaultfd() {
-            Route::Inline
-        } else {
-            Route::Wrapper
-        };
+        let route = if stage.has_userfaultfd() { Route::Inline } else { Route::Wrapper };
         for page in 0..5 {
             let old = cache.prime(memory.all());
-            route
-                .map_anonymous(memory.span(page, 1), libc::MAP_FIXED)
-                .unwrap();
+            route.map_anonymous(memory.span(page, 1), libc::MAP_FIXED).unwrap();
             assert!(cache.is_fresh(memory.all(), old), "page {page}");
         }
     });
@@ -93,10 +83,8 @@ fn punch(file: &std::fs::File) {
 fn file_memory_is_not_cached_because_it_can_be_cut_unseen() {
     on_rungs(&WATCHING, |stage| {
         let cache = stage.cache();
-        let trusting = stage.build(
-            Cache::builder().cache_shared_mappings(true),
-            Backend::pinning_if_possible(),
-        );
+        let trusting = stage
+            .build(Cache::builder().cache_shared_mappings(true), Backend::pinning_if_possible());
         for (sharing, cut) in [
             (libc::MAP_SHARED, truncate as fn(&_)),
             (libc::MAP_SHARED, punch),
@@ -119,10 +107,8 @@ fn a_file_mapped_into_known_anonymous_memory_is_not_cached() {
     on_rungs(&WATCHING, |stage| {
         let (cache, memory, file) = (stage.cache(), Mapping::new(4), memfd(1));
         cache.warm(memory.span(0, 1));
-        let (protection, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_SHARED | libc::MAP_FIXED,
-        );
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
         let args = [
             memory.span(2, 1).addr(),
             pages(1),
@@ -141,19 +127,11 @@ fn a_file_mapped_into_known_anonymous_memory_is_not_cached() {
 #[test]
 fn an_unmapped_range_is_an_error_and_the_other_entries_stay() {
     on_rungs(&WATCHING, |stage| {
-        let cache = stage.build(
-            Cache::builder().max_regions(1),
-            Backend::pinning_if_possible(),
-        );
+        let cache = stage.build(Cache::builder().max_regions(1), Backend::pinning_if_possible());
         let memory = Mapping::new(8);
         let serial = cache.warm(memory.span(0, 2));
         memory.unmap(memory.span(4, 2));
-        for bad in [
-            memory.span(4, 1),
-            memory.span(3, 2),
-            memory.span(5, 2),
-            memory.span(1, 7),
-        ] {
+        for bad in [memory.span(4, 1), memory.span(3, 2), memory.span(5, 2), memory.span(1, 7)] {
             let error = cache.try_hold(bad).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unmapped, "{error}");
             assert!(error.to_string().contains("mapped"), "{error}");
@@ -169,9 +147,7 @@ fn a_read_only_mapping_is_cached_for_a_backend_that_can_pin_it() {
     on_rungs(&WATCHING, |stage| {
         let memory = Mapping::new(2);
         memory.protect(libc::PROT_READ);
-        stage
-            .build(Cache::builder(), Backend::counting())
-            .warm(memory.all());
+        stage.build(Cache::builder(), Backend::counting()).warm(memory.all());
     });
 }
 
@@ -195,8 +171,6 @@ fn a_range_that_the_monitor_refuses_is_registered_each_time() {
 #[test]
 fn the_external_monitor_caches_any_memory() {
     on_rungs(&[Rung::External], |stage| {
-        stage
-            .cache()
-            .warm(Mapping::of_file(&memfd(1), 1, libc::MAP_SHARED).all());
+        stage.cache().warm(Mapping::of_file(&memfd(1), 1, libc::MAP_SHARED).all());
     });
 }

@@ -8,12 +8,8 @@ use pincache::{Cache, ErrorKind, Monitor, Rung};
 use crate::support::rungs::{Stage, WATCHING, on_rungs, on_top_rung, watch_with_own_userfaultfd};
 use crate::support::*;
 
-const LADDER: [Rung; 4] = [
-    Rung::HooksAndUserfaultfd,
-    Rung::Userfaultfd,
-    Rung::Hooks,
-    Rung::Unwatched,
-];
+const LADDER: [Rung; 4] =
+    [Rung::HooksAndUserfaultfd, Rung::Userfaultfd, Rung::Hooks, Rung::Unwatched];
 
 #[test]
 fn auto_says_why_it_stepped_down() {
@@ -31,24 +27,15 @@ fn a_monitor_asked_for_by_name_works_or_is_an_error() {
     on_rungs(&LADDER, |stage| {
         for (monitor, rung, works) in [
             (Monitor::Hooks, Rung::Hooks, stage.has_hooks()),
-            (
-                Monitor::Userfaultfd,
-                Rung::Userfaultfd,
-                stage.has_userfaultfd(),
-            ),
+            (Monitor::Userfaultfd, Rung::Userfaultfd, stage.has_userfaultfd()),
             (Monitor::External, Rung::External, true),
         ] {
             match Cache::builder().monitor(monitor).build(Backend::counting()) {
-                Ok(cache) => assert!(
-                    works && cache.rung() == rung,
-                    "{monitor} gave {}",
-                    cache.rung()
-                ),
+                Ok(cache) => {
+                    assert!(works && cache.rung() == rung, "{monitor} gave {}", cache.rung())
+                }
                 Err(error) => {
-                    assert!(
-                        !works && error.kind() == ErrorKind::MonitorUnavailable,
-                        "{error}"
-                    );
+                    assert!(!works && error.kind() == ErrorKind::MonitorUnavailable, "{error}");
                     assert!(error.to_string().contains(&monitor.to_string()), "{error}");
                 }
             }
@@ -59,10 +46,8 @@ fn a_monitor_asked_for_by_name_works_or_is_an_error() {
 #[test]
 fn with_no_monitor_at_all_nothing_stays_pinned() {
     on_rungs(&[Rung::Unwatched], |stage| {
-        let cache = stage.build(
-            Cache::builder().leave_pinned(true),
-            Backend::pinning_if_possible(),
-        );
+        let cache =
+            stage.build(Cache::builder().leave_pinned(true), Backend::pinning_if_possible());
         let memory = Mapping::new(4);
         cache.use_once(memory.all());
         cache.ledger().assert_balanced();
@@ -87,11 +72,8 @@ fn each_monitor_touches_only_what_it_needs() {
                 return;
             }
             let (code, threads) = (munmap_code(), process::thread_ids());
-            let cache = Cache::builder()
-                .monitor(monitor)
-                .reaper(false)
-                .build(Backend::counting())
-                .unwrap();
+            let cache =
+                Cache::builder().monitor(monitor).reaper(false).build(Backend::counting()).unwrap();
             let memory = Mapping::new(1);
             cache.warm(memory.all());
             assert_eq!(munmap_code() != code, monitor == Monitor::Hooks);
@@ -110,10 +92,8 @@ fn a_hit_makes_no_system_call_where_there_are_hooks() {
         let Some(()) = seccomp::available() else {
             return;
         };
-        let (cache, memory) = (
-            stage.build(Cache::builder(), Backend::counting()),
-            Mapping::for_buffers(100),
-        );
+        let (cache, memory) =
+            (stage.build(Cache::builder(), Backend::counting()), Mapping::for_buffers(100));
         let (threads, survived) = (process::thread_ids(), Arc::new(AtomicBool::new(false)));
         let flag = survived.clone();
         // Never joined: the filter kills the thread, at the latest when it tries to end.
@@ -154,11 +134,7 @@ fn hooks_go_in_while_other_threads_are_calling_them() {
                 let memory = Mapping::new(1);
                 memory.discard(memory.all());
             };
-            let build = || {
-                Cache::builder()
-                    .monitor(Monitor::Hooks)
-                    .build(Backend::counting())
-            };
+            let build = || Cache::builder().monitor(Monitor::Hooks).build(Backend::counting());
             assert_eq!(under_load(3, churn, build).unwrap().rung(), Rung::Hooks);
         });
     }

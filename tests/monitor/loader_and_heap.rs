@@ -22,27 +22,14 @@ fn lowering_the_break() {
         // SAFETY: this only moves the break up. Test threads do not allocate from that heap.
         let start = (unsafe { libc::sbrk(pages(10) as _) } as usize).next_multiple_of(page_size());
         let (buffer, top) = (Region::new(start, pages(8)), start + pages(9));
-        for &route in ROUTES
-            .iter()
-            .filter(|&&route| !noticed || claims(stage, route, true))
-        {
+        for &route in ROUTES.iter().filter(|&&route| !noticed || claims(stage, route, true)) {
             for kept_pages in [0, 4, 7] {
                 let old = cache.prime(buffer);
                 route.call(libc::SYS_brk, &[buffer.end()]).unwrap();
-                assert_eq!(
-                    cache.use_once(buffer),
-                    old,
-                    "only a neighbour went, by {route:?}"
-                );
-                route
-                    .call(libc::SYS_brk, &[start + pages(kept_pages)])
-                    .unwrap();
+                assert_eq!(cache.use_once(buffer), old, "only a neighbour went, by {route:?}");
+                route.call(libc::SYS_brk, &[start + pages(kept_pages)]).unwrap();
                 assert_eq!(Route::Inline.call(libc::SYS_brk, &[top]).unwrap(), top);
-                assert_eq!(
-                    cache.is_fresh(buffer, old),
-                    noticed,
-                    "{route:?}, keeping {kept_pages}"
-                );
+                assert_eq!(cache.is_fresh(buffer, old), noticed, "{route:?}, keeping {kept_pages}");
                 // Lets libc's own idea of the break catch up.
                 Route::Wrapper.call(libc::SYS_brk, &[top]).unwrap();
             }
@@ -53,17 +40,13 @@ fn lowering_the_break() {
 #[test]
 fn detaching_a_segment() {
     with_control(&WITH_HOOKS, |stage, noticed| {
-        let cache = stage.build(
-            Cache::builder().cache_shared_mappings(true),
-            Backend::pinning_if_possible(),
-        );
+        let cache = stage
+            .build(Cache::builder().cache_shared_mappings(true), Backend::pinning_if_possible());
         for route in [Route::Wrapper, Route::Syscall] {
             let memory = Mapping::new(8);
             attach_segment(route, memory.all()).unwrap();
             // `shmdt` names only the start, and also takes the part beyond other mappings.
-            route
-                .map_anonymous(memory.span(2, 1), libc::MAP_FIXED)
-                .unwrap();
+            route.map_anonymous(memory.span(2, 1), libc::MAP_FIXED).unwrap();
             let buffer = memory.span(5, 2);
             let old = cache.use_once(buffer);
             if cache.use_once(buffer) != old {

@@ -42,9 +42,5 @@ unsafe fn symbol<F: Copy>(name: &CStr) -> Result<F, String> {
 fn load_library(name: &CStr) -> Result<*mut libc::c_void, String> {
     // SAFETY: the tests load only system libraries with ordinary initialisers.
     let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
-    if library.is_null() {
-        Err(format!("cannot load {name:?}"))
-    } else {
-        Ok(library)
-    }
+    if library.is_null() { Err(format!("cannot load {name:?}")) } else { Ok(library) }
 }

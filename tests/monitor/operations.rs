@@ -62,43 +62,24 @@ impl Route {
                 _ => unreachable!("no wrapper for call {number}"),
             }
         };
-        if result == -1 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(result as usize)
-        }
+        if result == -1 { Err(io::Error::last_os_error()) } else { Ok(result as usize) }
     }
 
     pub fn map_anonymous(self, region: Region, placement: i32) -> io::Result<usize> {
-        let (protection, flags) = (
-            PROT_READ | PROT_WRITE,
-            MAP_PRIVATE | MAP_ANONYMOUS | placement,
-        );
+        let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | placement);
         self.call(
             libc::SYS_mmap,
-            &[
-                region.addr(),
-                region.len(),
-                protection as _,
-                flags as _,
-                usize::MAX,
-            ],
+            &[region.addr(), region.len(), protection as _, flags as _, usize::MAX],
         )
     }
 
     fn advise(self, region: Region, advice: i32) -> io::Result<usize> {
-        self.call(
-            libc::SYS_madvise,
-            &[region.addr(), region.len(), advice as _],
-        )
+        self.call(libc::SYS_madvise, &[region.addr(), region.len(), advice as _])
     }
 
     fn move_pages(self, from: Region, to: Region, flags: i32) -> io::Result<usize> {
         let flags = MREMAP_MAYMOVE | MREMAP_FIXED | flags;
-        self.call(
-            libc::SYS_mremap,
-            &[from.addr(), from.len(), from.len(), flags as _, to.addr()],
-        )
+        self.call(libc::SYS_mremap, &[from.addr(), from.len(), from.len(), flags as _, to.addr()])
     }
 }
 
@@ -143,19 +124,11 @@ impl Operation {
         traits: &'static [Trait],
         replace: fn(Route, Region) -> io::Result<usize>,
     ) -> Self {
-        Self {
-            name,
-            routes: ROUTES,
-            traits,
-            replace,
-        }
+        Self { name, routes: ROUTES, traits, replace }
     }
 
     const fn bypassing_libc(self) -> Self {
-        Self {
-            routes: &[Route::Inline],
-            ..self
-        }
+        Self { routes: &[Route::Inline], ..self }
     }
 
     pub fn is(&self, property: Trait) -> bool {
@@ -171,21 +144,13 @@ pub const OPERATIONS: &[Operation] = &[
         refill(part)
     }),
     Operation::new("munmap of an uneven length", &[], |route, part| {
-        route.call(
-            libc::SYS_munmap,
-            &[part.addr(), part.len() - page_size() + 1],
-        )?;
+        route.call(libc::SYS_munmap, &[part.addr(), part.len() - page_size() + 1])?;
         refill(part)
     }),
-    Operation::new("MAP_FIXED", &[], |route, part| {
-        route.map_anonymous(part, libc::MAP_FIXED)
-    }),
+    Operation::new("MAP_FIXED", &[], |route, part| route.map_anonymous(part, libc::MAP_FIXED)),
     Operation::new("mremap shrinking", &[], |route, part| {
         let kept = page_size();
-        route.call(
-            libc::SYS_mremap,
-            &[part.addr() - kept, kept + part.len(), kept],
-        )?;
+        route.call(libc::SYS_mremap, &[part.addr() - kept, kept + part.len(), kept])?;
         refill(part)
     }),
     Operation::new("mremap away", &[], |route, part| {
@@ -193,25 +158,17 @@ pub const OPERATIONS: &[Operation] = &[
         refill(part)
     }),
     Operation::new("MREMAP_DONTUNMAP", &[Optional], |route, part| {
-        route.move_pages(
-            part,
-            Mapping::new(MAPPING_PAGES).all(),
-            libc::MREMAP_DONTUNMAP,
-        )
+        route.move_pages(part, Mapping::new(MAPPING_PAGES).all(), libc::MREMAP_DONTUNMAP)
     }),
     Operation::new("mremap onto", &[], |route, part| {
         let source = Mapping::new(MAPPING_PAGES);
         route.move_pages(Region::new(source.all().addr(), part.len()), part, 0)
     }),
-    Operation::new("MADV_DONTNEED", &[], |route, part| {
-        route.advise(part, libc::MADV_DONTNEED)
-    }),
+    Operation::new("MADV_DONTNEED", &[], |route, part| route.advise(part, libc::MADV_DONTNEED)),
     Operation::new("MADV_DONTNEED_LOCKED", &[Optional], |route, part| {
         route.advise(part, MADV_DONTNEED_LOCKED)
     }),
-    Operation::new("MADV_FREE", &[Lazy], |route, part| {
-        route.advise(part, libc::MADV_FREE)
-    }),
+    Operation::new("MADV_FREE", &[Lazy], |route, part| route.advise(part, libc::MADV_FREE)),
     Operation::new("MADV_REMOVE", &[NeedsFile], |route, part| {
         route.advise(part, libc::MADV_REMOVE)
     }),
@@ -224,31 +181,20 @@ pub const OPERATIONS: &[Operation] = &[
         "remap_file_pages",
         &[NoEvent, NeedsFile, LeavesShared, Optional],
         |route, part| {
-            route.call(
-                libc::SYS_remap_file_pages,
-                &[part.addr(), part.len(), 0, MAPPING_PAGES],
-            )
+            route.call(libc::SYS_remap_file_pages, &[part.addr(), part.len(), 0, MAPPING_PAGES])
         },
     ),
     Operation::new(
         "remap_file_pages at an uneven address",
         &[NoEvent, NeedsFile, LeavesShared, Optional],
         |route, part| {
-            route.call(
-                libc::SYS_remap_file_pages,
-                &[part.addr() + 8, part.len(), 0, MAPPING_PAGES],
-            )
+            route.call(libc::SYS_remap_file_pages, &[part.addr() + 8, part.len(), 0, MAPPING_PAGES])
         },
     ),
     Operation::new("process_madvise", &[Optional], |route, part| {
         let this_process = route.call(libc::SYS_pidfd_open, &[std::process::id() as _])?;
         let iovec = [part.addr(), part.len()];
-        let args = [
-            this_process,
-            iovec.as_ptr() as _,
-            1,
-            libc::MADV_DONTNEED as _,
-        ];
+        let args = [this_process, iovec.as_ptr() as _, 1, libc::MADV_DONTNEED as _];
         let result = route.call(libc::SYS_process_madvise, &args);
         route.call(libc::SYS_close, &[this_process]).and(result)
     })

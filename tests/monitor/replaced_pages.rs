@@ -67,10 +67,8 @@ fn check_table(
     passes: impl Fn(&Trial<'_>, Span) -> bool,
 ) {
     let defaults = stage.cache();
-    let caching_files = stage.build(
-        Cache::builder().cache_shared_mappings(true),
-        Backend::pinning_if_possible(),
-    );
+    let caching_files =
+        stage.build(Cache::builder().cache_shared_mappings(true), Backend::pinning_if_possible());
     let (mut trials, mut failures) = (0, Vec::new());
     for operation in OPERATIONS {
         let name = operation.name;
@@ -79,27 +77,12 @@ fn check_table(
             skip(format_args!("this kernel lacks {name}: {error}"));
             continue;
         }
-        let cache = if operation.is(Trait::NeedsFile) {
-            &caching_files
-        } else {
-            &defaults
-        };
-        for &route in operation
-            .routes
-            .iter()
-            .filter(|&&route| selected(operation, route))
-        {
+        let cache = if operation.is(Trait::NeedsFile) { &caching_files } else { &defaults };
+        for &route in operation.routes.iter().filter(|&&route| selected(operation, route)) {
             for &(place, span) in places {
                 trials += 1;
-                if !passes(
-                    &Trial {
-                        cache,
-                        operation,
-                        route,
-                        memory: mapping_for(operation),
-                    },
-                    span,
-                ) {
+                if !passes(&Trial { cache, operation, route, memory: mapping_for(operation) }, span)
+                {
                     failures.push(format!("{name}, {route:?}, {place}"));
                 }
                 cache.flush();
@@ -120,11 +103,7 @@ fn check_claimed_operations(stage: Stage) {
         |operation: &Operation, route| claims(stage, route, !operation.is(Trait::NoEvent));
     check_table(stage, &OVERLAPPING, claimed, |trial, span| {
         // Later rounds show that the memory which took the old pages' place is watched as well.
-        let rounds = if trial.operation.is(Trait::LeavesShared) {
-            1
-        } else {
-            3
-        };
+        let rounds = if trial.operation.is(Trait::LeavesShared) { 1 } else { 3 };
         (0..rounds).all(|_| {
             let old = trial.cache.prime(trial.buffer());
             trial.replace(span);

@@ -16,10 +16,7 @@ fn every_cache_that_watches_a_buffer_notices() {
         let memory = Mapping::new(4);
         // Closing some caches must not blind the others.
         while caches.len() > 1 {
-            let old: Vec<_> = caches
-                .iter()
-                .map(|cache| cache.prime(memory.all()))
-                .collect();
+            let old: Vec<_> = caches.iter().map(|cache| cache.prime(memory.all())).collect();
             let closed = caches.len() / 2;
             caches.drain(..closed).for_each(Requests::finish);
             memory.discard(memory.span(1, 1));
@@ -37,10 +34,7 @@ fn every_cache_that_watches_a_buffer_notices() {
 fn caches_with_different_monitors_work_side_by_side() {
     on_top_rung(|_| {
         let build = |monitor| {
-            Cache::builder()
-                .monitor(monitor)
-                .build(Backend::pinning_if_possible())
-                .unwrap()
+            Cache::builder().monitor(monitor).build(Backend::pinning_if_possible()).unwrap()
         };
         let caches = [Monitor::Hooks, Monitor::Userfaultfd, Monitor::Auto].map(build);
         let memory = Mapping::new(4);
@@ -48,16 +42,10 @@ fn caches_with_different_monitors_work_side_by_side() {
             [(Route::Wrapper, 0), (Route::Wrapper, 0), (Route::Inline, 1)]
         {
             let old = caches.each_ref().map(|cache| cache.prime(memory.all()));
-            route
-                .call(libc::SYS_munmap, &[memory.all().addr(), pages(4)])
-                .unwrap();
+            route.call(libc::SYS_munmap, &[memory.all().addr(), pages(4)]).unwrap();
             refill(memory.all()).unwrap();
             for (cache, old) in caches.iter().zip(old).skip(first_to_notice) {
-                assert!(
-                    cache.is_fresh(memory.all(), old),
-                    "{route:?} on {}",
-                    cache.rung()
-                );
+                assert!(cache.is_fresh(memory.all(), old), "{route:?} on {}", cache.rung());
             }
         }
     });
@@ -67,11 +55,7 @@ fn caches_with_different_monitors_work_side_by_side() {
 fn unmaps_between_one_cache_and_the_next_are_harmless_and_not_forgotten() {
     on_rungs(&WATCHING, |stage| {
         let memory = Mapping::new(4);
-        let route = if stage.has_userfaultfd() {
-            Route::Inline
-        } else {
-            Route::Wrapper
-        };
+        let route = if stage.has_userfaultfd() { Route::Inline } else { Route::Wrapper };
         for _ in 0..3 {
             let cache = stage.cache();
             let old = cache.prime(memory.all());

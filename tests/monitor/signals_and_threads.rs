@@ -69,10 +69,7 @@ fn the_librarys_threads_take_none_of_the_programs_signals() {
                 );
             }
         }
-        assert!(
-            !process::blocks_signal("thread-self", libc::SIGINT),
-            "the caller's mask changed"
-        );
+        assert!(!process::blocks_signal("thread-self", libc::SIGINT), "the caller's mask changed");
     });
 }
 
@@ -88,11 +85,7 @@ fn thousands_of_threads_leave_nothing_behind() {
                     cache.use_once(pincache::Region::of(&frame[..64]));
                     cache.hold(shared.all())
                 });
-                assert!(
-                    guards
-                        .iter()
-                        .all(|held| cache.ledger().is_live(held.handle().serial))
-                );
+                assert!(guards.iter().all(|held| cache.ledger().is_live(held.handle().serial)));
             }
         };
         waves(scaled(50).max(5));

@@ -25,10 +25,7 @@ fn start_ucx() -> Option<()> {
     // SAFETY: that is the function's type.
     let subscribe: extern "C" fn(c_int, c_int, Handler, *mut c_void) -> i8 =
         unsafe { symbol(c"ucm_set_event_handler") }.unwrap();
-    assert_eq!(
-        subscribe(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, std::ptr::null_mut()),
-        0
-    );
+    assert_eq!(subscribe(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, std::ptr::null_mut()), 0);
     Some(())
 }
 
@@ -40,18 +37,9 @@ fn check_both(stage: Stage, cache: &TestCache) {
     assert_eq!(AWAITED.load(SeqCst), 0, "UCX went blind");
 
     // UCX's own `mremap` loses a fixed destination, so those operations are left out.
-    let names = [
-        "munmap",
-        "MAP_FIXED",
-        "mremap shrinking",
-        "MADV_DONTNEED",
-        "MADV_FREE",
-    ];
+    let names = ["munmap", "MAP_FIXED", "mremap shrinking", "MADV_DONTNEED", "MADV_FREE"];
     for name in names {
-        let operation = OPERATIONS
-            .iter()
-            .find(|operation| operation.name == name)
-            .unwrap();
+        let operation = OPERATIONS.iter().find(|operation| operation.name == name).unwrap();
         let memory = Mapping::new(4);
         // With userfaultfd blocked, the only sound way left may be to cache nothing.
         let old = if stage.has_userfaultfd() {
@@ -60,12 +48,7 @@ fn check_both(stage: Stage, cache: &TestCache) {
             cache.use_once(memory.all())
         };
         (operation.replace)(Route::Wrapper, memory.span(1, 2)).unwrap();
-        assert!(
-            cache.is_fresh(memory.all(), old),
-            "{} on {}",
-            operation.name,
-            cache.rung()
-        );
+        assert!(cache.is_fresh(memory.all(), old), "{} on {}", operation.name, cache.rung());
     }
     if stage.has_userfaultfd() && cache.backend().pins() {
         assert_sound(cache, Source::Malloc, 8000);
@@ -78,12 +61,7 @@ fn check_both(stage: Stage, cache: &TestCache) {
 fn loaded_before_us() {
     on_rungs(&WITH_HOOKS, |stage| {
         let Some(()) = start_ucx() else { return };
-        check_both(
-            stage,
-            &Cache::builder()
-                .build(Backend::pinning_if_possible())
-                .unwrap(),
-        );
+        check_both(stage, &Cache::builder().build(Backend::pinning_if_possible()).unwrap());
     });
 }
 

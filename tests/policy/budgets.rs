@@ -20,15 +20,9 @@ fn a_shared_limit_evicts_the_oldest_entry_of_any_cache() {
     second.use_once(memory.buffer(1));
     first.use_once(memory.buffer(2));
     second.use_once(memory.buffer(3));
-    assert_eq!(
-        [1, 2].map(|serial| first.ledger().is_live(serial)),
-        [false, true]
-    );
+    assert_eq!([1, 2].map(|serial| first.ledger().is_live(serial)), [false, true]);
     first.use_once(memory.buffer(0));
-    assert_eq!(
-        [1, 2].map(|serial| second.ledger().is_live(serial)),
-        [false, true]
-    );
+    assert_eq!([1, 2].map(|serial| second.ledger().is_live(serial)), [false, true]);
     first.finish();
     second.finish();
 }
@@ -37,9 +31,7 @@ fn a_shared_limit_evicts_the_oldest_entry_of_any_cache() {
 fn exhaustion_in_one_cache_takes_idle_and_dead_entries_from_the_other() {
     for dead in [false, true] {
         let first = unlimited().build(Backend::counting().with_keys(1)).unwrap();
-        let same_pool = Backend::counting()
-            .with_keys(1)
-            .with_ledger(&first.ledger());
+        let same_pool = Backend::counting().with_keys(1).with_ledger(&first.ledger());
         let second = quiet().budget(&first.budget()).build(same_pool).unwrap();
         let memory = Mapping::new(1);
         first.use_once(memory.all());
@@ -93,9 +85,7 @@ fn a_cache_that_joins_a_budget_cannot_set_limits() {
     for builder in [
         quiet().max_bytes(1 << 20),
         quiet().hard_max_regions(5),
-        quiet()
-            .reaper(true)
-            .idle_timeout(Some(Duration::from_secs(1))),
+        quiet().reaper(true).idle_timeout(Some(Duration::from_secs(1))),
     ] {
         expect_error(
             builder.budget(&budget).build(Backend::counting()),
@@ -122,23 +112,12 @@ fn caches_come_and_go_while_others_evict_from_them() {
 
 #[test]
 fn a_budget_with_an_idle_timeout_needs_a_reaper_in_every_cache() {
-    let budget = counting(
-        unlimited()
-            .reaper(true)
-            .idle_timeout(Some(Duration::from_millis(20))),
-    )
-    .budget();
+    let budget =
+        counting(unlimited().reaper(true).idle_timeout(Some(Duration::from_millis(20)))).budget();
     let without_reaper = quiet().budget(&budget).build(Backend::counting());
-    expect_error(
-        without_reaper,
-        ErrorKind::InvalidSetting,
-        &["idle_timeout", "reaper"],
-    );
+    expect_error(without_reaper, ErrorKind::InvalidSetting, &["idle_timeout", "reaper"]);
 
-    let (cache, memory) = (
-        counting(quiet().reaper(true).budget(&budget)),
-        Mapping::new(1),
-    );
+    let (cache, memory) = (counting(quiet().reaper(true).budget(&budget)), Mapping::new(1));
     cache.use_once(memory.all());
     eventually("the entry expires", || cache.ledger().live_count() == 0);
 }

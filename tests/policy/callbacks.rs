@@ -12,17 +12,9 @@ use crate::{expect_error, os_error, quiet, unlimited};
 fn a_register_that_panics_is_a_failure_and_leaks_no_room() {
     let broken = Arc::new(AtomicBool::new(true));
     let flag = broken.clone();
-    let backend = Backend::counting().on_register(move |_| {
-        if flag.load(SeqCst) {
-            panic!("injected")
-        } else {
-            Ok(())
-        }
-    });
-    let (cache, memory) = (
-        quiet().hard_max_regions(1).build(backend).unwrap(),
-        Mapping::new(1),
-    );
+    let backend = Backend::counting()
+        .on_register(move |_| if flag.load(SeqCst) { panic!("injected") } else { Ok(()) });
+    let (cache, memory) = (quiet().hard_max_regions(1).build(backend).unwrap(), Mapping::new(1));
     for _ in 0..3 {
         expect_error(cache.try_hold(memory.all()), ErrorKind::Backend, &["panic"]);
     }
@@ -37,10 +29,8 @@ fn a_register_that_panics_is_a_failure_and_leaks_no_room() {
 fn a_failed_deregister_is_counted_never_retried_and_reported_by_close() {
     for fault in [|| os_error(libc::EBUSY), || panic!("injected")] {
         let backend = Backend::counting().on_deregister(fault);
-        let (cache, memory) = (
-            unlimited().max_regions(1).build(backend).unwrap(),
-            Mapping::for_buffers(3),
-        );
+        let (cache, memory) =
+            (unlimited().max_regions(1).build(backend).unwrap(), Mapping::for_buffers(3));
         for index in 0..3 {
             cache.warm(memory.buffer(index));
         }
@@ -65,9 +55,8 @@ fn reentering(action: impl Fn(&TestCache) + Clone + Send + Sync + 'static) -> (T
             Ok(())
         }
     };
-    let backend = Backend::counting()
-        .on_deregister(reenter.clone())
-        .on_register(move |_| reenter());
+    let backend =
+        Backend::counting().on_deregister(reenter.clone()).on_register(move |_| reenter());
     let cache = unlimited().build(backend).unwrap();
     *slot.lock().unwrap() = Some(cache.clone());
     (cache, slot)
@@ -99,10 +88,7 @@ fn no_call_from_inside_the_backend_deadlocks() {
         let memory = Mapping::for_buffers(8);
         let everything: Region = memory.all();
         let (cache, slot) = reentering(move |cache| {
-            cache.find(
-                Region::new(everything.addr(), 1),
-                pincache::Access::LOCAL_READ,
-            );
+            cache.find(Region::new(everything.addr(), 1), pincache::Access::LOCAL_READ);
             cache.evict_one();
             cache.invalidate(everything);
             cache.collect();
@@ -153,10 +139,9 @@ fn a_backends_error_may_release_a_guard_when_it_is_dropped() {
         let to_wrap = parked.clone();
         let backend =
             Backend::counting().on_register(move |_| match to_wrap.lock().unwrap().take() {
-                Some(_guard) => Err(std::io::Error::new(
-                    std::io::ErrorKind::OutOfMemory,
-                    Owning { _guard },
-                )),
+                Some(_guard) => {
+                    Err(std::io::Error::new(std::io::ErrorKind::OutOfMemory, Owning { _guard }))
+                }
                 None => Ok(()),
             });
         let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::for_buffers(3));

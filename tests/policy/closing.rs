@@ -25,10 +25,7 @@ fn close_deregisters_everything_and_then_refuses_requests() {
     }
     assert!(clone.find(memory.buffer(0), Access::LOCAL_READ).is_none());
     clone.invalidate(memory.all());
-    assert_eq!(
-        (clone.flush(), clone.collect(), clone.evict_one()),
-        (0, 0, false)
-    );
+    assert_eq!((clone.flush(), clone.collect(), clone.evict_one()), (0, 0, false));
     assert_eq!(clone.stats().misses, 2);
     clone.finish();
 }
@@ -84,17 +81,12 @@ fn guards_outlive_their_cache() {
         let ledger = cache.ledger();
         let idle = cache.use_once(memory.buffer(3));
         let modes = [Mode::Cached, Mode::Bypass, Mode::Persistent];
-        let mut held: Vec<_> = (0..120)
-            .map(|i| cache.hold_as(memory.buffer(i % 3), modes[i % 3]))
-            .collect();
+        let mut held: Vec<_> =
+            (0..120).map(|i| cache.hold_as(memory.buffer(i % 3), modes[i % 3])).collect();
         drop(cache);
         assert!(!ledger.is_live(idle));
         while let Some(guard) = held.pop() {
-            assert_eq!(
-                Arc::strong_count(&token),
-                2,
-                "the backend went before a guard"
-            );
+            assert_eq!(Arc::strong_count(&token), 2, "the backend went before a guard");
             assert!(ledger.is_live(guard.handle().serial));
             std::thread::spawn(move || drop(guard)).join().unwrap();
         }

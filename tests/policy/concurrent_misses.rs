@@ -25,10 +25,7 @@ fn successes_of_a_stampede(cache: &TestCache, gate: &Gate) -> usize {
             gate.await_arrivals(1);
             gate.open_after_a_pause();
         });
-        in_parallel(8, |_| cache.try_hold(memory.all()))
-            .iter()
-            .flatten()
-            .count()
+        in_parallel(8, |_| cache.try_hold(memory.all())).iter().flatten().count()
     })
 }
 
@@ -75,10 +72,7 @@ fn an_invalidation_during_the_backend_call_is_not_lost() {
         thread::scope(|scope| {
             scope.spawn(|| cache.use_once(memory.all()));
             gate.await_arrivals(1);
-            assert!(
-                cache.find(memory.all(), Access::LOCAL_READ).is_none(),
-                "there is no key yet"
-            );
+            assert!(cache.find(memory.all(), Access::LOCAL_READ).is_none(), "there is no key yet");
             cache.invalidate(memory.all());
             gate.open();
         });

@@ -26,13 +26,7 @@ impl SimulatedDevice {
         let aperture = Mapping::new(16 * MIB / page_size());
         aperture.protect(libc::PROT_NONE);
         let (allocations, last_id, queries, broken) = Default::default();
-        Arc::new(Self {
-            aperture,
-            allocations,
-            last_id,
-            queries,
-            broken,
-        })
+        Arc::new(Self { aperture, allocations, last_id, queries, broken })
     }
 
     fn cache(self: &Arc<Self>, builder: Builder) -> TestCache {
@@ -46,11 +40,7 @@ impl SimulatedDevice {
         allocations.retain(|old| {
             old.region().end() <= region.addr() || region.end() <= old.region().addr()
         });
-        allocations.push(Allocation::new(
-            region,
-            self.last_id.fetch_add(1, SeqCst) + 1,
-            ORDINAL,
-        ));
+        allocations.push(Allocation::new(region, self.last_id.fetch_add(1, SeqCst) + 1, ORDINAL));
         region
     }
 
@@ -66,10 +56,7 @@ impl DeviceMemory for SimulatedDevice {
             return os_error(libc::EIO);
         }
         let allocations = self.allocations.lock().unwrap();
-        Ok(allocations
-            .iter()
-            .copied()
-            .find(|known| covers(known.region(), Region::new(addr, 1))))
+        Ok(allocations.iter().copied().find(|known| covers(known.region(), Region::new(addr, 1))))
     }
 }
 
@@ -86,10 +73,7 @@ fn the_whole_allocation_is_registered_and_the_backend_is_told_the_device() {
             let serial = cache.use_once(part(allocation, MIB));
             assert_eq!(cache.use_once(part(allocation, 3 * MIB)), serial);
             let record = cache.ledger().live()[0];
-            assert_eq!(
-                (record.region, record.memory),
-                (allocation, Memory::Device(ORDINAL))
-            );
+            assert_eq!((record.region, record.memory), (allocation, Memory::Device(ORDINAL)));
             assert_eq!(cache.entries()[0].memory, Memory::Device(ORDINAL));
             cache.finish();
         }
@@ -133,10 +117,7 @@ fn a_changed_id_retires_every_entry_of_the_allocation_held_or_not() {
     device.allocate(0, MIB);
     assert_eq!(cache.use_once(allocation), 3);
     cache.collect();
-    assert_eq!(
-        [1, 2].map(|serial| cache.ledger().is_live(serial)),
-        [true, false]
-    );
+    assert_eq!([1, 2].map(|serial| cache.ledger().is_live(serial)), [true, false]);
     drop(held);
     cache.collect();
     assert!(!cache.ledger().is_live(1));
@@ -150,12 +131,7 @@ fn a_freed_address_that_becomes_host_memory_gets_a_host_registration() {
     device.free_all();
     cache.use_once(allocation);
     cache.collect();
-    let kinds: Vec<_> = cache
-        .ledger()
-        .live()
-        .iter()
-        .map(|record| record.memory)
-        .collect();
+    let kinds: Vec<_> = cache.ledger().live().iter().map(|record| record.memory).collect();
     assert_eq!(kinds, [Memory::Host]);
 }
 
@@ -166,10 +142,7 @@ fn small_allocations_on_one_page_keep_their_own_identities() {
     let (left, right) = (device.allocate(0, 512), device.allocate(512, 512));
     let serials = [left, right].map(|allocation| cache.warm(allocation));
     assert_ne!(serials[0], serials[1]);
-    assert_eq!(
-        [left, right].map(|allocation| cache.use_once(allocation)),
-        serials
-    );
+    assert_eq!([left, right].map(|allocation| cache.use_once(allocation)), serials);
     device.allocate(512, 512);
     assert!(!serials.contains(&cache.use_once(right)));
     cache.finish();
@@ -181,17 +154,9 @@ fn a_request_past_the_end_of_its_allocation_is_refused() {
     let (cache, allocation) = (device.cache(unlimited()), device.allocate(0, 1000));
     device.allocate(1000, MIB);
     let too_long = Region::new(allocation.addr(), 1001);
-    expect_error(
-        cache.try_hold(too_long),
-        ErrorKind::InvalidRequest,
-        &["allocation"],
-    );
+    expect_error(cache.try_hold(too_long), ErrorKind::InvalidRequest, &["allocation"]);
     cache.warm(allocation);
-    expect_error(
-        cache.try_hold(too_long),
-        ErrorKind::InvalidRequest,
-        &["allocation"],
-    );
+    expect_error(cache.try_hold(too_long), ErrorKind::InvalidRequest, &["allocation"]);
 }
 
 #[test]
@@ -218,15 +183,8 @@ fn a_query_that_panics_is_an_error() {
             panic!("injected")
         }
     }
-    let (cache, memory) = (
-        counting(unlimited().device_memory(Panicking)),
-        Mapping::new(1),
-    );
-    expect_error(
-        cache.try_hold(memory.all()),
-        ErrorKind::DeviceQuery,
-        &["panic"],
-    );
+    let (cache, memory) = (counting(unlimited().device_memory(Panicking)), Mapping::new(1));
+    expect_error(cache.try_hold(memory.all()), ErrorKind::DeviceQuery, &["panic"]);
     cache.finish();
 }
 
@@ -245,10 +203,7 @@ fn every_device_hit_asks_the_device_and_no_host_hit_does() {
 #[test]
 fn device_memory_counts_as_regions_but_not_as_pinned_bytes() {
     let device = SimulatedDevice::new();
-    let (cache, host) = (
-        device.cache(quiet().max_bytes(pages(1)).max_regions(2)),
-        Mapping::new(1),
-    );
+    let (cache, host) = (device.cache(quiet().max_bytes(pages(1)).max_regions(2)), Mapping::new(1));
     let serial = cache.use_once(host.all());
     cache.warm(device.allocate(0, 4 * MIB));
     assert!(cache.ledger().is_live(serial));

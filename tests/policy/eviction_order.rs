@@ -7,10 +7,7 @@ use crate::{counting, unlimited};
 
 #[test]
 fn a_hit_protects_an_entry_from_the_next_eviction() {
-    let (cache, memory) = (
-        counting(unlimited().max_regions(4)),
-        Mapping::for_buffers(100),
-    );
+    let (cache, memory) = (counting(unlimited().max_regions(4)), Mapping::for_buffers(100));
     let hot = cache.use_once(memory.buffer(0));
     for cold in 1..100 {
         cache.use_once(memory.buffer(cold));
@@ -35,10 +32,7 @@ fn a_victim_is_at_most_one_tick_younger_than_the_oldest_entry() {
             last_used.insert(serial, insertions);
             if last_used.len() > capacity {
                 let oldest = *last_used.values().min().unwrap();
-                let victim = *last_used
-                    .keys()
-                    .find(|&&serial| !ledger.is_live(serial))
-                    .unwrap();
+                let victim = *last_used.keys().find(|&&serial| !ledger.is_live(serial)).unwrap();
                 let lead = last_used.remove(&victim).unwrap() - oldest;
                 assert!(
                     lead <= tick,
@@ -81,10 +75,7 @@ fn the_hit_rate_on_a_zipf_workload_is_within_two_points_of_exact_lru() {
     };
     let cumulative: Vec<f64> = (1..=BUFFERS).map(&mut accumulate).collect();
 
-    let (cache, memory) = (
-        counting(unlimited().max_regions(ROOM)),
-        Mapping::for_buffers(BUFFERS),
-    );
+    let (cache, memory) = (counting(unlimited().max_regions(ROOM)), Mapping::for_buffers(BUFFERS));
     let (mut rng, mut exact, mut exact_hits) =
         (fastrand::Rng::with_seed(seed()), ExactLru::default(), 0);
     for now in 0..REQUESTS {

@@ -23,9 +23,7 @@ fn threads_that_fight_over_few_keys_never_fail() {
     isolated(|| {
         // With as many keys as threads, a failure would mean that a key on its way back was missed.
         for keys in [64, 4] {
-            let cache = unlimited()
-                .build(Backend::counting().with_keys(keys))
-                .unwrap();
+            let cache = unlimited().build(Backend::counting().with_keys(keys)).unwrap();
             let (memory, ledger) = (Mapping::for_buffers(256), cache.ledger());
             in_parallel(4, |thread| {
                 let mut rng = fastrand::Rng::with_seed(seed() + thread as u64);
@@ -58,28 +56,16 @@ fn dead_entries_are_given_back_before_idle_ones() {
 #[test]
 fn only_errors_that_mean_exhaustion_evict() {
     use libc::{EAGAIN, EINVAL, EIO, ENOMEM, ENOSPC};
-    for (errno, exhausted) in [
-        (ENOMEM, true),
-        (ENOSPC, true),
-        (EAGAIN, true),
-        (EINVAL, false),
-        (EIO, false),
-    ] {
+    for (errno, exhausted) in
+        [(ENOMEM, true), (ENOSPC, true), (EAGAIN, true), (EINVAL, false), (EIO, false)]
+    {
         let backend = Backend::counting().on_register(move |request| {
-            if request.region().len() > pages(1) {
-                os_error(errno)
-            } else {
-                Ok(())
-            }
+            if request.region().len() > pages(1) { os_error(errno) } else { Ok(()) }
         });
         let cache = unlimited().build(backend).unwrap();
         let (small, large) = (Mapping::new(1), Mapping::new(2));
         cache.use_once(small.all());
-        let kind = if exhausted {
-            ErrorKind::Exhausted
-        } else {
-            ErrorKind::Backend
-        };
+        let kind = if exhausted { ErrorKind::Exhausted } else { ErrorKind::Backend };
         assert_eq!(
             expect_error(cache.try_hold(large.all()), kind, &[]).raw_os_error(),
             Some(errno)
@@ -100,9 +86,7 @@ fn a_request_waits_for_a_key_that_another_thread_is_giving_back() {
             scope.spawn(|| cache.evict_one());
             gate.await_arrivals(1);
             scope.spawn(|| cache.use_once(memory.buffer(1)));
-            eventually("the second request is refused once", || {
-                cache.ledger().calls() >= 2
-            });
+            eventually("the second request is refused once", || cache.ledger().calls() >= 2);
             gate.open_after_a_pause();
         });
         cache.finish();
@@ -113,21 +97,14 @@ const MEMLOCK_LIMIT: usize = 4 << 20;
 
 /// Root is not charged for pins, and io_uring charges a user across processes.
 fn become_a_limited_user() -> std::io::Result<()> {
-    let limit = libc::rlimit {
-        rlim_cur: MEMLOCK_LIMIT as _,
-        rlim_max: MEMLOCK_LIMIT as _,
-    };
+    let limit = libc::rlimit { rlim_cur: MEMLOCK_LIMIT as _, rlim_max: MEMLOCK_LIMIT as _ };
     let own_uid = 40_000 + std::process::id() % 20_000;
     // SAFETY: `limit` is valid during the call, and the rest take no pointers.
     let done = unsafe {
         libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) == 0
             && (libc::geteuid() != 0 || libc::setuid(own_uid) == 0)
     };
-    if done {
-        Ok(())
-    } else {
-        Err(std::io::Error::last_os_error())
-    }
+    if done { Ok(()) } else { Err(std::io::Error::last_os_error()) }
 }
 
 #[test]
@@ -152,18 +129,12 @@ fn real_pins_under_a_real_memlock_limit() {
         transfer_all(&cache);
         assert!(cache.stats().retries > 0, "the kernel never refused");
 
-        let held: Vec<_> = buffers
-            .iter()
-            .map_while(|buffer| cache.try_hold(buffer.all()).ok())
-            .collect();
+        let held: Vec<_> =
+            buffers.iter().map_while(|buffer| cache.try_hold(buffer.all()).ok()).collect();
         assert!((1..=16).contains(&held.len()));
         let pinned = (held.len() * pages(buffer_pages)).to_string();
         let figures = ["262144", &pinned, "memlock", "4194304"];
-        expect_error(
-            cache.try_hold(buffers[63].all()),
-            ErrorKind::Exhausted,
-            &figures,
-        );
+        expect_error(cache.try_hold(buffers[63].all()), ErrorKind::Exhausted, &figures);
         drop(held);
         transfer_all(&cache);
         cache.finish();
@@ -171,9 +142,7 @@ fn real_pins_under_a_real_memlock_limit() {
         // The default `max_bytes` leaves some of the limit to the rest of the program.
         let builder = Cache::builder().monitor(Monitor::External);
         let cache = builder.build(Backend::counting()).unwrap();
-        buffers
-            .iter()
-            .for_each(|buffer| drop(cache.hold(buffer.all())));
+        buffers.iter().for_each(|buffer| drop(cache.hold(buffer.all())));
         let kept = cache.ledger().books().live_bytes;
         assert!((MEMLOCK_LIMIT / 2..MEMLOCK_LIMIT).contains(&kept), "{kept}");
     });

@@ -10,11 +10,7 @@ fn one_shared_byte_invalidates_and_a_touching_range_does_not() {
     let (cache, memory) = (counting(unlimited()), Mapping::new(6));
     let buffer = memory.span(1, 4);
     let serial = cache.warm(buffer);
-    for harmless in [
-        memory.span(0, 1),
-        memory.span(5, 1),
-        Region::new(buffer.addr() + 1, 0),
-    ] {
+    for harmless in [memory.span(0, 1), memory.span(5, 1), Region::new(buffer.addr() + 1, 0)] {
         cache.invalidate(harmless);
         assert_eq!(cache.use_once(buffer), serial, "{harmless}");
     }
@@ -83,10 +79,7 @@ fn evict_one_and_flush_take_only_idle_entries() {
     let held = cache.hold(memory.buffer(0));
     (1..5).for_each(|index| drop(cache.hold(memory.buffer(index))));
     assert!(cache.evict_one());
-    assert!(
-        !cache.ledger().is_live(2),
-        "the oldest idle entry goes first"
-    );
+    assert!(!cache.ledger().is_live(2), "the oldest idle entry goes first");
     assert_eq!(cache.flush(), 3);
     assert!(!cache.evict_one());
     assert!(cache.find(memory.buffer(0), Access::LOCAL_READ).is_some());

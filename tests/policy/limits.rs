@@ -6,10 +6,7 @@ use crate::support::*;
 use crate::{counting, expect_error, quiet, statuses, unlimited};
 
 fn soft_limits(buffers: usize) -> [Builder; 2] {
-    [
-        unlimited().max_regions(buffers),
-        quiet().max_bytes(pages(buffers)),
-    ]
+    [unlimited().max_regions(buffers), quiet().max_bytes(pages(buffers))]
 }
 
 fn hard_limits(buffers: usize) -> [(Builder, &'static str); 2] {
@@ -21,21 +18,13 @@ fn hard_limits(buffers: usize) -> [(Builder, &'static str); 2] {
 
 #[test]
 fn every_limit_evicts_the_oldest_to_make_room() {
-    for builder in soft_limits(4)
-        .into_iter()
-        .chain(hard_limits(4).map(|(builder, _)| builder))
-    {
+    for builder in soft_limits(4).into_iter().chain(hard_limits(4).map(|(builder, _)| builder)) {
         let (cache, memory) = (counting(builder), Mapping::for_buffers(32));
         for index in 0..32 {
             cache.warm(memory.buffer(index));
             assert_eq!(cache.ledger().live_count(), 4.min(index + 1));
         }
-        let live: Vec<_> = cache
-            .ledger()
-            .live()
-            .iter()
-            .map(|record| record.serial)
-            .collect();
+        let live: Vec<_> = cache.ledger().live().iter().map(|record| record.serial).collect();
         assert_eq!(live, [29, 30, 31, 32]);
         cache.finish();
     }
@@ -48,10 +37,7 @@ fn past_a_soft_limit_that_is_all_held_requests_are_uncached() {
         let (a, b) = (cache.hold(memory.buffer(0)), cache.hold(memory.buffer(1)));
         assert_eq!(statuses(&cache, memory.buffer(1)), [EntryStatus::Uncached]);
         drop(b);
-        assert_eq!(
-            [1, 2].map(|serial| cache.ledger().is_live(serial)),
-            [true, false]
-        );
+        assert_eq!([1, 2].map(|serial| cache.ledger().is_live(serial)), [true, false]);
         drop(a);
         assert_eq!(cache.use_once(memory.buffer(0)), 1);
         cache.finish();
@@ -85,11 +71,7 @@ fn a_request_larger_than_the_limit_does_not_empty_the_cache() {
 
     let hard = counting(quiet().hard_max_bytes(pages(4)));
     hard.warm(small.all());
-    expect_error(
-        hard.try_hold(large.all()),
-        ErrorKind::Exhausted,
-        &["hard_max_bytes"],
-    );
+    expect_error(hard.try_hold(large.all()), ErrorKind::Exhausted, &["hard_max_bytes"]);
     assert_eq!(hard.use_once(small.all()), 1);
 }
 
@@ -141,17 +123,12 @@ fn hard_limits_hold_against_concurrent_misses() {
 
 #[test]
 fn max_idle_regions_bounds_idle_entries_and_not_held_ones() {
-    let (cache, memory) = (
-        counting(unlimited().max_idle_regions(3)),
-        Mapping::for_buffers(20),
-    );
+    let (cache, memory) = (counting(unlimited().max_idle_regions(3)), Mapping::for_buffers(20));
     for index in 0..10 {
         cache.warm(memory.buffer(index));
         assert_eq!(cache.ledger().live_count(), 3.min(index + 1));
     }
-    let held: Vec<_> = (10..20)
-        .map(|index| cache.hold(memory.buffer(index)))
-        .collect();
+    let held: Vec<_> = (10..20).map(|index| cache.hold(memory.buffer(index))).collect();
     assert_eq!(cache.stats().held.entries, 10);
     drop(held);
     assert_eq!(cache.stats().idle.entries, 3);
@@ -161,10 +138,7 @@ fn max_idle_regions_bounds_idle_entries_and_not_held_ones() {
 
 #[test]
 fn a_soft_limit_of_zero_caches_nothing() {
-    for builder in soft_limits(0)
-        .into_iter()
-        .chain([unlimited().max_idle_regions(0)])
-    {
+    for builder in soft_limits(0).into_iter().chain([unlimited().max_idle_regions(0)]) {
         let (cache, memory) = (counting(builder), Mapping::new(1));
         cache.use_once(memory.all());
         cache.ledger().assert_balanced();

@@ -50,10 +50,7 @@ fn covers(outer: Region, inner: Region) -> bool {
 /// The statuses of the entries that cover `region`.
 fn statuses(cache: &TestCache, region: Region) -> Vec<EntryStatus> {
     let entries = cache.entries().into_iter();
-    entries
-        .filter(|entry| covers(entry.region, region))
-        .map(|entry| entry.status)
-        .collect()
+    entries.filter(|entry| covers(entry.region, region)).map(|entry| entry.status).collect()
 }
 
 /// Checks the kind of an error, and that its message has each of `words`.
@@ -65,10 +62,7 @@ fn expect_error<T>(result: Result<T, Error>, kind: ErrorKind, words: &[&str]) ->
     let message = error.to_string();
     assert_eq!(error.kind(), kind, "{message}");
     for word in words {
-        assert!(
-            message.contains(word),
-            "`{word}` is missing from: {message}"
-        );
+        assert!(message.contains(word), "`{word}` is missing from: {message}");
     }
     error
 }

@@ -58,11 +58,7 @@ fn a_held_source_of_a_merge_stays_registered() {
 fn when_the_merged_range_is_refused_the_exact_one_succeeds() {
     for errno in [libc::EFAULT, libc::EINVAL, libc::ENOMEM] {
         let backend = Backend::counting().on_register(move |request| {
-            if request.region().len() > pages(2) {
-                os_error(errno)
-            } else {
-                Ok(())
-            }
+            if request.region().len() > pages(2) { os_error(errno) } else { Ok(()) }
         });
         let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::new(3));
         cache.use_once(memory.span(0, 2));
@@ -87,13 +83,7 @@ fn a_small_request_does_not_drag_in_a_large_entry() {
     let (cache, memory) = (counting(unlimited()), Mapping::new(101));
     let large = cache.use_once(memory.span(0, 100));
     assert!(cache.hold(memory.span(99, 2)).region().len() <= pages(8));
-    assert!(
-        cache
-            .hold_with(memory.span(5, 1), Access::LOCAL_WRITE)
-            .region()
-            .len()
-            <= pages(4)
-    );
+    assert!(cache.hold_with(memory.span(5, 1), Access::LOCAL_WRITE).region().len() <= pages(4));
     assert_eq!(cache.use_once(memory.span(0, 100)), large);
 }
 
@@ -112,10 +102,8 @@ fn no_page_gains_a_remote_right_that_nobody_asked_for() {
     for remote_first in [true, false] {
         let (cache, memory) = (counting(unlimited()), Mapping::new(3));
         let exposed = memory.span(0, 2);
-        let mut requests = [
-            (exposed, Access::REMOTE_READ),
-            (memory.span(1, 2), Access::LOCAL_WRITE),
-        ];
+        let mut requests =
+            [(exposed, Access::REMOTE_READ), (memory.span(1, 2), Access::LOCAL_WRITE)];
         if !remote_first {
             requests.reverse();
         }

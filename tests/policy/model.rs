@@ -16,12 +16,7 @@ const REMOTE_RIGHTS: [Access; 2] = [Access::REMOTE_READ, Access::REMOTE_WRITE];
 
 #[derive(Clone, Debug)]
 enum Step {
-    Request {
-        pages: Range<usize>,
-        access: Access,
-        mode: Mode,
-        keep: bool,
-    },
+    Request { pages: Range<usize>, access: Access, mode: Mode, keep: bool },
     Find(Range<usize>, Access),
     Release(prop::sample::Index),
     Revoke(prop::sample::Index),
@@ -87,21 +82,13 @@ fn settings() -> impl Strategy<Value = Settings> {
         1 => (1..40_usize).prop_map(Limit::HardPages),
         1 => (1..8_usize).prop_map(Limit::BackendKeys),
     ];
-    (prop::bool::weighted(0.8), prop::bool::weighted(0.9), limit).prop_map(
-        |(merge, leave_pinned, limit)| Settings {
-            merge,
-            leave_pinned,
-            limit,
-        },
-    )
+    (prop::bool::weighted(0.8), prop::bool::weighted(0.9), limit)
+        .prop_map(|(merge, leave_pinned, limit)| Settings { merge, leave_pinned, limit })
 }
 
 impl Settings {
     fn apply(self, builder: Builder) -> (Builder, Backend) {
-        let builder = builder
-            .reaper(false)
-            .merge(self.merge)
-            .leave_pinned(self.leave_pinned);
+        let builder = builder.reaper(false).merge(self.merge).leave_pinned(self.leave_pinned);
         let backend = Backend::counting();
         match self.limit {
             Limit::None => (builder, backend),
@@ -160,15 +147,8 @@ impl Model {
 
     fn take(&mut self, step: Step) {
         match step {
-            Step::Request {
-                pages,
-                access,
-                mode,
-                keep,
-            } => {
-                self.requested[pages.clone()]
-                    .iter_mut()
-                    .for_each(|rights| *rights |= access);
+            Step::Request { pages, access, mode, keep } => {
+                self.requested[pages.clone()].iter_mut().for_each(|rights| *rights |= access);
                 let held = self.request(self.region(pages), access, mode);
                 self.held.extend(held.filter(|_| keep));
             }
@@ -217,10 +197,7 @@ impl Model {
         assert!(!is_new || self.settings.merge || held.region() == region);
         match mode {
             Mode::Cached => {
-                assert!(
-                    !is_new || !self.is_promised(region, access),
-                    "a needless miss"
-                );
+                assert!(!is_new || !self.is_promised(region, access), "a needless miss");
                 if is_new && self.settings.leave_pinned && self.settings.limit == Limit::None {
                     self.promised.push((region, access));
                 }
@@ -235,11 +212,7 @@ impl Model {
     }
 
     fn replace(&mut self, region: Region) {
-        for record in self
-            .ledger
-            .live()
-            .into_iter()
-            .filter(|record| overlap(record.region, region))
+        for record in self.ledger.live().into_iter().filter(|record| overlap(record.region, region))
         {
             self.forbid(record.serial, record.region);
         }
@@ -251,8 +224,7 @@ impl Model {
 
     fn forbid(&mut self, serial: u64, region: Region) {
         self.forbidden.insert(serial);
-        self.promised
-            .retain(|&(promised, _)| !covers(region, promised));
+        self.promised.retain(|&(promised, _)| !covers(region, promised));
     }
 
     fn region(&self, pages: Range<usize>) -> Region {
@@ -267,20 +239,14 @@ impl Model {
 
     fn check_answer(&self, held: &Held, region: Region, access: Access) {
         let serial = held.handle().serial;
-        assert!(
-            !self.forbidden.contains(&serial),
-            "key {serial} is stale, revoked or private"
-        );
+        assert!(!self.forbidden.contains(&serial), "key {serial} is stale, revoked or private");
         let record = self
             .ledger
             .live()
             .into_iter()
             .find(|record| record.serial == serial)
             .expect("a live key");
-        assert_eq!(
-            (record.region, record.access),
-            (held.region(), held.access())
-        );
+        assert_eq!((record.region, record.access), (held.region(), held.access()));
         assert!(covers(record.region, region) && serves(record.access, access));
     }
 
@@ -301,28 +267,16 @@ impl Model {
     }
 
     fn assert_only_held_keys_remain(&self) {
-        assert!(
-            self.ledger
-                .live()
-                .iter()
-                .all(|record| self.is_held(record.serial))
-        );
+        assert!(self.ledger.live().iter().all(|record| self.is_held(record.serial)));
     }
 
     fn check_books(&self) {
-        assert!(
-            self.held
-                .iter()
-                .all(|held| self.ledger.is_live(held.handle().serial))
-        );
+        assert!(self.held.iter().all(|held| self.ledger.is_live(held.handle().serial)));
         let live = self.ledger.live();
         for record in &live {
             let first = (record.region.addr() - self.memory.all().addr()) / page_size();
             let requested = &self.requested[first..][..record.region.len() / page_size()];
-            for right in REMOTE_RIGHTS
-                .into_iter()
-                .filter(|&right| record.access.contains(right))
-            {
+            for right in REMOTE_RIGHTS.into_iter().filter(|&right| record.access.contains(right)) {
                 assert!(
                     requested.iter().all(|rights| rights.contains(right)),
                     "{record:?} exposes too much"
@@ -332,10 +286,7 @@ impl Model {
 
         let stats = self.cache.stats();
         let classes = [stats.held, stats.idle, stats.dead, stats.uncached];
-        assert_eq!(
-            classes.iter().map(|usage| usage.entries).sum::<u64>(),
-            live.len() as u64
-        );
+        assert_eq!(classes.iter().map(|usage| usage.entries).sum::<u64>(), live.len() as u64);
         assert_eq!(
             classes.iter().map(|usage| usage.bytes).sum::<u64>(),
             self.ledger.books().live_bytes as u64

@@ -8,16 +8,10 @@ use crate::{counting, statuses, unlimited};
 #[test]
 fn bypass_registers_just_these_pages_and_rights() {
     let (cache, memory) = (counting(unlimited()), Mapping::new(4));
-    let cached = cache
-        .hold_with(memory.all(), Access::LOCAL_WRITE)
-        .handle()
-        .serial;
+    let cached = cache.hold_with(memory.all(), Access::LOCAL_WRITE).handle().serial;
     let bypass = cache.hold_as(memory.span(1, 2), Mode::Bypass);
     assert_ne!(bypass.handle().serial, cached);
-    assert_eq!(
-        (bypass.region(), bypass.access()),
-        (memory.span(1, 2), Access::LOCAL_READ)
-    );
+    assert_eq!((bypass.region(), bypass.access()), (memory.span(1, 2), Access::LOCAL_READ));
     drop(bypass);
     assert_eq!(cache.ledger().live_count(), 1);
     assert_eq!(cache.use_once(memory.all()), cached);
@@ -30,15 +24,9 @@ fn bypass_is_never_shared_and_ends_at_release() {
     assert_eq!(statuses(&cache, memory.all()), [EntryStatus::Uncached]);
     assert!(cache.find(memory.all(), Access::LOCAL_READ).is_none());
     let second = cache.hold_as(memory.all(), Mode::Bypass);
-    assert_eq!(
-        [second.handle().serial, cache.use_once(memory.all())],
-        [2, 3]
-    );
+    assert_eq!([second.handle().serial, cache.use_once(memory.all())], [2, 3]);
     drop(first);
-    assert_eq!(
-        [1, 2, 3].map(|serial| cache.ledger().is_live(serial)),
-        [false, true, true]
-    );
+    assert_eq!([1, 2, 3].map(|serial| cache.ledger().is_live(serial)), [false, true, true]);
     drop(second);
     cache.finish();
 }
@@ -57,10 +45,7 @@ fn persistent_always_registers_anew_and_leaves_the_cached_entry() {
 #[test]
 fn persistent_is_shared_while_held_and_ends_at_the_last_release() {
     for leave_pinned in [true, false] {
-        let (cache, memory) = (
-            counting(unlimited().leave_pinned(leave_pinned)),
-            Mapping::new(4),
-        );
+        let (cache, memory) = (counting(unlimited().leave_pinned(leave_pinned)), Mapping::new(4));
         let owner = cache.hold_as(memory.all(), Mode::Persistent);
         let sharer = cache.hold(memory.span(1, 1));
         let finder = cache.find(memory.span(2, 2), Access::LOCAL_READ).unwrap();

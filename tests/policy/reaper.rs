@@ -34,13 +34,8 @@ fn idle_timeout_unpins_idle_entries_no_sooner_and_spares_held_ones() {
     assert!(cache.ledger().is_live(held.handle().serial));
     let before_release = Instant::now();
     drop(held);
-    eventually("the released entry expires", || {
-        cache.ledger().live_count() == 0
-    });
-    assert!(
-        before_release.elapsed() >= TIMEOUT,
-        "time spent held was counted as idle"
-    );
+    eventually("the released entry expires", || cache.ledger().live_count() == 0);
+    assert!(before_release.elapsed() >= TIMEOUT, "time spent held was counted as idle");
 }
 
 #[test]
@@ -70,21 +65,14 @@ fn the_reaper_sleeps_while_there_is_nothing_to_do_and_ends_with_its_cache() {
             cache.use_once(memory.buffer(1));
             cache.invalidate(memory.buffer(1));
             let remaining = usize::from(idle_timeout.is_none());
-            eventually("the reaper is done", || {
-                cache.ledger().live_count() == remaining
-            });
+            eventually("the reaper is done", || cache.ledger().live_count() == remaining);
 
-            let reaper = (&process::thread_ids() - &others)
-                .pop_first()
-                .expect("a reaper thread");
-            eventually(
-                "the reaper sleeps for longer than it may delay work",
-                || {
-                    let before = process::sleep_count(&reaper);
-                    sleep(Duration::from_millis(1100));
-                    process::sleep_count(&reaper) == before
-                },
-            );
+            let reaper = (&process::thread_ids() - &others).pop_first().expect("a reaper thread");
+            eventually("the reaper sleeps for longer than it may delay work", || {
+                let before = process::sleep_count(&reaper);
+                sleep(Duration::from_millis(1100));
+                process::sleep_count(&reaper) == before
+            });
             drop(cache);
             eventually("the reaper ends", || process::thread_ids() == others);
         }
@@ -106,15 +94,10 @@ fn without_the_reaper_there_is_no_other_thread() {
 #[test]
 fn the_reaper_survives_a_backend_that_panics() {
     let backend = Backend::counting().on_deregister(|| panic!("injected"));
-    let (cache, memory) = (
-        unlimited().reaper(true).build(backend).unwrap(),
-        Mapping::new(1),
-    );
+    let (cache, memory) = (unlimited().reaper(true).build(backend).unwrap(), Mapping::new(1));
     for round in 1..=2 {
         cache.use_once(memory.all());
         cache.invalidate(memory.all());
-        eventually("the failure is counted", || {
-            cache.stats().failed_deregistrations == round
-        });
+        eventually("the failure is counted", || cache.stats().failed_deregistrations == round);
     }
 }

@@ -34,11 +34,7 @@ fn a_revoked_key_gets_no_new_holder_and_lasts_until_the_last_old_one() {
         assert!(cache.find(memory.all(), Access::LOCAL_READ).is_none());
         cache.collect();
         assert!(revocations.iter().all(is_pending));
-        assert!(
-            revocations[0]
-                .wait_timeout(Duration::from_millis(20))
-                .is_none()
-        );
+        assert!(revocations[0].wait_timeout(Duration::from_millis(20)).is_none());
         assert!(cache.ledger().is_live(1));
 
         std::thread::scope(|scope| {
@@ -58,9 +54,7 @@ fn a_revoked_key_gets_no_new_holder_and_lasts_until_the_last_old_one() {
 fn other_registrations_of_the_same_pages_are_untouched() {
     let (cache, memory) = (counting(unlimited()), Mapping::new(1));
     let bystander = cache.warm(memory.all());
-    let revocation = cache
-        .hold_with(memory.all(), Access::RELAXED_ORDERING)
-        .revoke();
+    let revocation = cache.hold_with(memory.all(), Access::RELAXED_ORDERING).revoke();
     assert!(!is_pending(&revocation));
     assert_eq!(cache.use_once(memory.all()), bystander);
 }
@@ -109,11 +103,7 @@ fn revocation_works_after_invalidation_and_after_the_cache_is_gone() {
         invalidated.revoke().wait().unwrap();
         assert!(!ledger.is_live(1));
         drop(cache);
-        orphan
-            .revoke()
-            .wait_timeout(Duration::MAX)
-            .unwrap()
-            .unwrap();
+        orphan.revoke().wait_timeout(Duration::MAX).unwrap().unwrap();
         ledger.assert_balanced();
     });
 }

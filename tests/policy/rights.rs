@@ -36,20 +36,10 @@ fn more_rights_register_the_union_and_retire_the_old_entry() {
         let (cache, memory) = (counting(unlimited().merge(merge)), Mapping::new(2));
         drop(cache.hold_with(memory.all(), Access::REMOTE_READ));
         let upgraded = cache.hold_with(memory.all(), Access::LOCAL_WRITE).access();
-        assert_eq!(
-            upgraded,
-            Access::REMOTE_READ | Access::LOCAL_WRITE,
-            "merge: {merge}"
-        );
+        assert_eq!(upgraded, Access::REMOTE_READ | Access::LOCAL_WRITE, "merge: {merge}");
         cache.collect();
         assert!(!cache.ledger().is_live(1));
-        assert_eq!(
-            cache
-                .hold_with(memory.all(), Access::REMOTE_READ)
-                .handle()
-                .serial,
-            2
-        );
+        assert_eq!(cache.hold_with(memory.all(), Access::REMOTE_READ).handle().serial, 2);
         cache.finish();
     }
 }
@@ -71,11 +61,7 @@ fn an_upgrade_leaves_the_holder_of_the_old_entry_alone() {
 #[test]
 fn a_refused_upgrade_keeps_the_old_entry() {
     let backend = Backend::counting().on_register(|request| {
-        if request.access().contains(Access::LOCAL_WRITE) {
-            os_error(libc::EACCES)
-        } else {
-            Ok(())
-        }
+        if request.access().contains(Access::LOCAL_WRITE) { os_error(libc::EACCES) } else { Ok(()) }
     });
     let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::new(1));
     let serial = cache.warm(memory.all());
@@ -88,10 +74,7 @@ fn a_refused_upgrade_keeps_the_old_entry() {
 fn entries_with_different_attributes_live_side_by_side() {
     let (cache, memory) = (counting(unlimited()), Mapping::new(1));
     for _ in 0..3 {
-        for access in [
-            Access::LOCAL_WRITE,
-            Access::LOCAL_WRITE | Access::RELAXED_ORDERING,
-        ] {
+        for access in [Access::LOCAL_WRITE, Access::LOCAL_WRITE | Access::RELAXED_ORDERING] {
             assert_eq!(cache.hold_with(memory.all(), access).access(), access);
         }
     }
@@ -102,11 +85,7 @@ fn entries_with_different_attributes_live_side_by_side() {
 fn safe_requests_refuse_remote_rights() {
     let cache = counting(unlimited());
     let mut buffer = [0_u8; 64];
-    for remote in [
-        Access::REMOTE_READ,
-        Access::REMOTE_WRITE,
-        Access::REMOTE_ATOMIC,
-    ] {
+    for remote in [Access::REMOTE_READ, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC] {
         let kind = ErrorKind::InvalidRequest;
         expect_error(cache.register(&buffer, remote), kind, &["remote"]);
         expect_error(
@@ -140,20 +119,13 @@ fn a_read_only_mapping_is_never_widened_to_write() {
         drop(cache.hold_with(memory.span(0, 2), Access::LOCAL_WRITE));
         assert_eq!(cache.hold(memory.span(2, 2)).access(), Access::LOCAL_READ);
         assert_eq!(cache.hold(memory.span(1, 2)).access(), Access::LOCAL_READ);
-        assert_eq!(
-            cache.ledger().calls(),
-            3,
-            "write access to read-only pages was tried"
-        );
+        assert_eq!(cache.ledger().calls(), 3, "write access to read-only pages was tried");
         cache.finish();
     });
 }
 
 #[test]
 fn unknown_access_bits_are_rejected() {
-    assert_eq!(
-        Access::from_bits(Access::REMOTE_READ.bits()),
-        Some(Access::REMOTE_READ)
-    );
+    assert_eq!(Access::from_bits(Access::REMOTE_READ.bits()), Some(Access::REMOTE_READ));
     assert_eq!(Access::from_bits(1 << 31), None);
 }

@@ -8,9 +8,7 @@ use crate::support::*;
 use crate::{counting, expect_error, quiet, unlimited};
 
 fn with(mut builder: Builder, name: &str, value: &str) -> Builder {
-    builder
-        .set(name, value)
-        .unwrap_or_else(|error| panic!("{error}"));
+    builder.set(name, value).unwrap_or_else(|error| panic!("{error}"));
     builder
 }
 
@@ -41,19 +39,14 @@ fn sizes_take_units_fractions_spaces_and_any_case() {
         assert!(!caches(&cache, imaginary(bytes + 1)), "{text} is too large");
     }
     for text in ["unlimited", "Unlimited"] {
-        assert!(caches(
-            &counting(with(quiet(), "max_bytes", text)),
-            imaginary(1 << 43)
-        ));
+        assert!(caches(&counting(with(quiet(), "max_bytes", text)), imaginary(1 << 43)));
     }
 }
 
 #[test]
 fn switches_take_the_usual_words() {
-    let words = [
-        (true, ["on", "ON", "yes", "true", "1"]),
-        (false, ["off", "No", "False", "0", " off "]),
-    ];
+    let words =
+        [(true, ["on", "ON", "yes", "true", "1"]), (false, ["off", "No", "False", "0", " off "])];
     for (expected, texts) in words {
         for text in texts {
             let cache = counting(with(unlimited(), "leave_pinned", text));
@@ -74,51 +67,19 @@ fn durations_take_units() {
 
 #[test]
 fn monitors_parse_from_their_own_names() {
-    for monitor in [
-        Monitor::Auto,
-        Monitor::Hooks,
-        Monitor::Userfaultfd,
-        Monitor::External,
-    ] {
-        assert_eq!(
-            monitor
-                .to_string()
-                .to_uppercase()
-                .parse::<Monitor>()
-                .unwrap(),
-            monitor
-        );
+    for monitor in [Monitor::Auto, Monitor::Hooks, Monitor::Userfaultfd, Monitor::External] {
+        assert_eq!(monitor.to_string().to_uppercase().parse::<Monitor>().unwrap(), monitor);
     }
 }
 
 /// Each setting, values that it must reject, and a word from the forms that it accepts.
 const BAD_VALUES: [(&str, &[&str], &str); 12] = [
-    (
-        "max_bytes",
-        &[
-            "lots",
-            "-2",
-            "12 parsecs",
-            "1.2.3M",
-            "M",
-            "nan",
-            "99999999999T",
-        ],
-        "unlimited",
-    ),
+    ("max_bytes", &["lots", "-2", "12 parsecs", "1.2.3M", "M", "nan", "99999999999T"], "unlimited"),
     ("hard_max_bytes", &["1Q"], "unlimited"),
     ("max_regions", &["many", "-3", "1.5"], "unlimited"),
     ("max_idle_regions", &["few"], "unlimited"),
-    (
-        "hard_max_regions",
-        &["99999999999999999999999"],
-        "unlimited",
-    ),
-    (
-        "idle_timeout",
-        &["soon", "-1s", "5 fortnights", "1e400s"],
-        "off",
-    ),
+    ("hard_max_regions", &["99999999999999999999999"], "unlimited"),
+    ("idle_timeout", &["soon", "-1s", "5 fortnights", "1e400s"], "off"),
     ("leave_pinned", &["maybe", "2"], "off"),
     ("merge", &["ön"], "off"),
     ("cache_shared_mappings", &["y e s"], "off"),
@@ -132,11 +93,7 @@ fn a_bad_value_is_named_with_the_accepted_forms_and_changes_nothing() {
     let mut builder = unlimited();
     for (name, values, form) in BAD_VALUES {
         for value in values {
-            expect_error(
-                builder.set(name, value),
-                ErrorKind::InvalidSetting,
-                &[name, value, form],
-            );
+            expect_error(builder.set(name, value), ErrorKind::InvalidSetting, &[name, value, form]);
         }
     }
     expect_error(
@@ -153,11 +110,7 @@ fn a_bad_variable_is_named_with_the_accepted_forms() {
         let variable = format!("PINCACHE_{}", name.to_uppercase());
         Child::new(name).env(&variable, values[0]).run(|| {
             let result = Cache::builder().build(Backend::counting());
-            expect_error(
-                result,
-                ErrorKind::InvalidSetting,
-                &[&variable, values[0], form],
-            );
+            expect_error(result, ErrorKind::InvalidSetting, &[&variable, values[0], form]);
         });
     }
 }
@@ -185,25 +138,12 @@ fn the_environment_sets_what_the_code_does_not() {
 #[test]
 fn contradictory_settings_are_named() {
     let cases = [
-        (
-            quiet().max_bytes(2 << 20).hard_max_bytes(1 << 20),
-            ["max_bytes", "hard_max_bytes"],
-        ),
-        (
-            quiet().max_regions(9).hard_max_regions(3),
-            ["max_regions", "hard_max_regions"],
-        ),
-        (
-            quiet().idle_timeout(Some(Duration::from_secs(1))),
-            ["idle_timeout", "reaper"],
-        ),
+        (quiet().max_bytes(2 << 20).hard_max_bytes(1 << 20), ["max_bytes", "hard_max_bytes"]),
+        (quiet().max_regions(9).hard_max_regions(3), ["max_regions", "hard_max_regions"]),
+        (quiet().idle_timeout(Some(Duration::from_secs(1))), ["idle_timeout", "reaper"]),
     ];
     for (builder, names) in cases {
-        expect_error(
-            builder.build(Backend::counting()),
-            ErrorKind::InvalidSetting,
-            &names,
-        );
+        expect_error(builder.build(Backend::counting()), ErrorKind::InvalidSetting, &names);
     }
 }
 
@@ -215,10 +155,6 @@ fn code_wins_over_a_variable_that_contradicts_it() {
     child.run(|| {
         let cache = counting(quiet().hard_max_bytes(1 << 20));
         cache.warm(imaginary(1 << 20));
-        expect_error(
-            cache.try_hold(imaginary(2 << 20)),
-            ErrorKind::Exhausted,
-            &[],
-        );
+        expect_error(cache.try_hold(imaginary(2 << 20)), ErrorKind::Exhausted, &[]);
     });
 }

@@ -15,17 +15,11 @@ fn each_event_moves_its_own_counter() {
         cache.find(region, Access::LOCAL_READ);
     }
     let stats = cache.stats();
-    assert_eq!(
-        [stats.hits, stats.misses, stats.found, stats.not_found],
-        [4, 1, 2, 3]
-    );
+    assert_eq!([stats.hits, stats.misses, stats.found, stats.not_found], [4, 1, 2, 3]);
 
     let held = [cache.hold(b), cache.hold(c)];
     let stats = cache.stats();
-    assert_eq!(
-        [stats.misses, stats.evictions, stats.retries, stats.failures],
-        [3, 1, 1, 0]
-    );
+    assert_eq!([stats.misses, stats.evictions, stats.retries, stats.failures], [3, 1, 1, 0]);
     assert!(cache.try_hold(a).is_err());
     assert_eq!(cache.stats().failures, 1);
 
@@ -35,10 +29,7 @@ fn each_event_moves_its_own_counter() {
     cache.invalidate(memory.all());
     cache.collect();
     let stats = cache.stats();
-    assert_eq!(
-        [stats.invalidations, stats.held_unmaps, stats.evictions],
-        [2, 1, 1]
-    );
+    assert_eq!([stats.invalidations, stats.held_unmaps, stats.evictions], [2, 1, 1]);
     assert_eq!([stats.merges, stats.failed_deregistrations], [0, 0]);
 }
 
@@ -46,10 +37,7 @@ fn each_event_moves_its_own_counter() {
 fn usage_and_the_listing_sort_entries_into_four_classes() {
     let cache = counting(unlimited());
     let [held, idle, dead, uncached] = [1, 2, 3, 4].map(Mapping::new);
-    let guards = [
-        cache.hold(held.all()),
-        cache.hold_as(uncached.all(), Mode::Bypass),
-    ];
+    let guards = [cache.hold(held.all()), cache.hold_as(uncached.all(), Mode::Bypass)];
     drop(cache.hold_with(idle.all(), Access::LOCAL_WRITE));
     cache.use_once(dead.all());
     cache.invalidate(dead.all());
@@ -61,10 +49,8 @@ fn usage_and_the_listing_sort_entries_into_four_classes() {
 
     let mut entries = cache.entries();
     entries.sort_by_key(|entry| entry.region.len());
-    let listed: Vec<_> = entries
-        .iter()
-        .map(|entry| (entry.region, entry.access, entry.status))
-        .collect();
+    let listed: Vec<_> =
+        entries.iter().map(|entry| (entry.region, entry.access, entry.status)).collect();
     let expected = [
         (held.all(), Access::LOCAL_READ, EntryStatus::Held),
         (idle.all(), Access::LOCAL_WRITE, EntryStatus::Idle),
@@ -84,9 +70,7 @@ fn usage_and_the_listing_sort_entries_into_four_classes() {
 fn hits_are_counted_exactly_across_threads_and_caches() {
     let (caches, memory) = ([(); 3].map(|()| counting(unlimited())), Mapping::new(1));
     for _ in 0..5 {
-        in_parallel(8, |_| {
-            (0..3000).for_each(|round| drop(caches[round % 3].hold(memory.all())))
-        });
+        in_parallel(8, |_| (0..3000).for_each(|round| drop(caches[round % 3].hold(memory.all()))));
     }
     for stats in caches.map(|cache| cache.stats()) {
         assert_eq!(stats.hits + stats.misses, 40_000);
@@ -97,19 +81,15 @@ fn hits_are_counted_exactly_across_threads_and_caches() {
 #[test]
 fn one_line_is_printed_at_close_and_only_when_asked() {
     for (setting, lines) in [("off", 0), ("on", 1)] {
-        let stderr = Child::new(setting)
-            .env("PINCACHE_PRINT_STATS", setting)
-            .run(|| {
-                let (cache, memory) = (counting(unlimited()), Mapping::new(1));
-                (0..3).for_each(|_| drop(cache.hold(memory.all())));
-                cache.finish();
-            });
+        let stderr = Child::new(setting).env("PINCACHE_PRINT_STATS", setting).run(|| {
+            let (cache, memory) = (counting(unlimited()), Mapping::new(1));
+            (0..3).for_each(|_| drop(cache.hold(memory.all())));
+            cache.finish();
+        });
         if let Some(stderr) = stderr {
             assert_eq!(stderr.lines().count(), lines, "{stderr}");
             assert!(
-                stderr
-                    .lines()
-                    .all(|line| line.starts_with("pincache: hits=2 misses=1 ")),
+                stderr.lines().all(|line| line.starts_with("pincache: hits=2 misses=1 ")),
                 "{stderr}"
             );
         }

@@ -20,10 +20,7 @@ struct Saboteur {
 
 impl Saboteur {
     fn new(seed: u64) -> Arc<Self> {
-        Arc::new(Self {
-            rng: Mutex::new(Rng::with_seed(seed)),
-            faults: AtomicU64::new(0),
-        })
+        Arc::new(Self { rng: Mutex::new(Rng::with_seed(seed)), faults: AtomicU64::new(0) })
     }
 
     fn strike(&self) -> io::Result<()> {
@@ -46,11 +43,8 @@ impl Saboteur {
 
 #[test]
 fn a_faulty_backend_causes_no_wrong_byte_leak_or_hang() {
-    const INJECTED: &[ErrorKind] = &[
-        ErrorKind::Backend,
-        ErrorKind::Exhausted,
-        ErrorKind::Deregistration,
-    ];
+    const INJECTED: &[ErrorKind] =
+        &[ErrorKind::Backend, ErrorKind::Exhausted, ErrorKind::Deregistration];
     const HARD_LIMIT: usize = 12;
     on_rungs(&WATCHING, |stage| {
         let Some(backend) = Backend::pinning() else {
@@ -69,16 +63,10 @@ fn a_faulty_backend_causes_no_wrong_byte_leak_or_hang() {
         // No fault has used up room under the limit for good.
         let memory = Mapping::for_buffers(HARD_LIMIT);
         let hold = |index| (0..100).find_map(|_| cache.try_hold(memory.buffer(index)).ok());
-        assert_eq!(
-            (0..HARD_LIMIT).filter_map(hold).collect::<Vec<_>>().len(),
-            HARD_LIMIT
-        );
+        assert_eq!((0..HARD_LIMIT).filter_map(hold).collect::<Vec<_>>().len(), HARD_LIMIT);
 
         workload.finish();
         assert!(cache.ledger().books().peak_keys <= HARD_LIMIT);
-        assert_eq!(
-            cache.stats().failed_deregistrations,
-            deregister_faults.faults.load(Relaxed)
-        );
+        assert_eq!(cache.stats().failed_deregistrations, deregister_faults.faults.load(Relaxed));
     });
 }

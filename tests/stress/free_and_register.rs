@@ -9,10 +9,7 @@ use crate::support::*;
 use crate::workload::{MOST_HELD, Workload, small_cache};
 
 fn run(stage: Stage, builder: Builder, keys: usize) -> Option<Workload> {
-    let workload = Workload::new(
-        stage.build(builder, Backend::pinning()?.with_keys(keys)),
-        &[],
-    );
+    let workload = Workload::new(stage.build(builder, Backend::pinning()?.with_keys(keys)), &[]);
     workload.run(scaled(8000).max(1000));
     Some(workload)
 }
@@ -20,18 +17,14 @@ fn run(stage: Stage, builder: Builder, keys: usize) -> Option<Workload> {
 #[test]
 fn on_every_rung() {
     on_rungs(&WATCHING, |stage| {
-        run(stage, small_cache(), usize::MAX)
-            .into_iter()
-            .for_each(Workload::finish)
+        run(stage, small_cache(), usize::MAX).into_iter().for_each(Workload::finish)
     });
 }
 
 #[test]
 fn with_just_enough_keys() {
     on_top_rung(|stage| {
-        run(stage, small_cache(), MOST_HELD)
-            .into_iter()
-            .for_each(Workload::finish)
+        run(stage, small_cache(), MOST_HELD).into_iter().for_each(Workload::finish)
     });
 }
 
@@ -44,9 +37,7 @@ fn under_other_policies() {
             small_cache().max_idle_regions(3).merge(false),
             small_cache().idle_timeout(Some(Duration::from_millis(1))),
         ] {
-            run(stage, builder, usize::MAX)
-                .into_iter()
-                .for_each(Workload::finish);
+            run(stage, builder, usize::MAX).into_iter().for_each(Workload::finish);
         }
     });
 }

@@ -44,10 +44,7 @@ fn fork_and_use_a_new_cache(stage: Stage, inherited: &TestCache) {
     process::forked(|| {
         let memory = Mapping::new(2);
         assert_eq!(
-            inherited
-                .try_hold(memory.all())
-                .err()
-                .map(|error| error.kind()),
+            inherited.try_hold(memory.all()).err().map(|error| error.kind()),
             Some(ErrorKind::Forked)
         );
         // The sanitizers' runtimes cannot start threads after a fork.
@@ -65,11 +62,7 @@ fn fork_and_use_a_new_cache(stage: Stage, inherited: &TestCache) {
 /// Runs rounds for `duration`, and returns the footprint between the last few.
 fn soak(stage: Stage, workload: &Workload, duration: Duration) -> Footprint {
     let round = || {
-        under_load(
-            1,
-            |_| fork_and_use_a_new_cache(stage, &workload.cache),
-            || workload.run(1000),
-        );
+        under_load(1, |_| fork_and_use_a_new_cache(stage, &workload.cache), || workload.run(1000));
         assert_eq!(workload.wrong_transfers(), 0);
         Footprint::measure()
     };

@@ -66,9 +66,8 @@ impl Workload {
     pub fn run(&self, steps: usize) {
         in_parallel(THREADS, |_| {
             let mut rng = Rng::with_seed(self.next_seed.fetch_add(1, Relaxed));
-            let mut blocks: Vec<_> = (0..BLOCKS_PER_THREAD)
-                .map(|_| self.new_block(&mut rng))
-                .collect();
+            let mut blocks: Vec<_> =
+                (0..BLOCKS_PER_THREAD).map(|_| self.new_block(&mut rng)).collect();
             for _ in 0..steps {
                 let block = &mut blocks[rng.usize(..BLOCKS_PER_THREAD)];
                 self.step(block, &mut rng);
@@ -106,10 +105,7 @@ impl Workload {
             85..89 => block.resize(random_len(rng)),
             89..94 => discard_inner_pages(random_part(block.all(), rng)),
             94 => self.cache.invalidate(random_part(self.shared.all(), rng)),
-            95 => drop(
-                self.cache
-                    .find(random_part(self.shared.all(), rng), Access::LOCAL_READ),
-            ),
+            95 => drop(self.cache.find(random_part(self.shared.all(), rng), Access::LOCAL_READ)),
             96 => _ = self.cache.evict_one(),
             97 => _ = self.cache.collect(),
             98 => _ = self.cache.stats(),
@@ -148,8 +144,7 @@ impl Workload {
 }
 
 fn random_len(rng: &mut Rng) -> usize {
-    rng.choice([256, 4 << 10, 20 << 10, 64 << 10, 160 << 10])
-        .unwrap()
+    rng.choice([256, 4 << 10, 20 << 10, 64 << 10, 160 << 10]).unwrap()
 }
 
 /// A run of whole words, more often short than long.

@@ -53,18 +53,12 @@ impl Backend {
     /// Pins with io_uring. `None` means that the test is skipped.
     pub fn pinning() -> Option<Self> {
         let ring = required("io_uring", Ring::new(1024))?;
-        Some(Self {
-            ring: Some(ring),
-            ..Self::counting()
-        })
+        Some(Self { ring: Some(ring), ..Self::counting() })
     }
 
     /// For tests that still mean something when only the registrations are counted.
     pub fn pinning_if_possible() -> Self {
-        Self {
-            lenient: true,
-            ..Self::pinning().unwrap_or_else(Self::counting)
-        }
+        Self { lenient: true, ..Self::pinning().unwrap_or_else(Self::counting) }
     }
 
     pub fn pins(&self) -> bool {
@@ -78,10 +72,7 @@ impl Backend {
 
     /// Keeps the books together with another backend, as two devices do that draw on one pool.
     pub fn with_ledger(self, ledger: &Ledger) -> Self {
-        Self {
-            ledger: ledger.clone(),
-            ..self
-        }
+        Self { ledger: ledger.clone(), ..self }
     }
 
     /// Runs `hook` first in each `register`, which fails if the hook does.
@@ -89,18 +80,12 @@ impl Backend {
         self,
         hook: impl Fn(&Request<'_>) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            before_register: Box::new(hook),
-            ..self
-        }
+        Self { before_register: Box::new(hook), ..self }
     }
 
     /// Runs `hook` first in each `deregister`. The key is given back even if the hook fails.
     pub fn on_deregister(self, hook: impl Fn() -> io::Result<()> + Send + Sync + 'static) -> Self {
-        Self {
-            before_deregister: Box::new(hook),
-            ..self
-        }
+        Self { before_deregister: Box::new(hook), ..self }
     }
 
     /// Makes each `register` wait at the gate.
@@ -133,11 +118,7 @@ impl Backend {
 
     fn pin(&self, request: &Request<'_>) -> Result<Option<FixedBuffer>, RegisterError> {
         use io::ErrorKind::{InvalidInput, Unsupported};
-        match self
-            .ring
-            .as_ref()
-            .map(|ring| ring.buffers.register(request))
-        {
+        match self.ring.as_ref().map(|ring| ring.buffers.register(request)) {
             // Before Linux 6.5, io_uring refuses most memory that is backed by a file.
             Some(Err(RegisterError::Failed(error)))
                 if self.lenient && matches!(error.kind(), InvalidInput | Unsupported) =>
@@ -151,10 +132,7 @@ impl Backend {
     fn unpin(&self, pin: Option<FixedBuffer>) {
         if let Some((ring, pin)) = self.ring.as_ref().zip(pin) {
             let result = ring.buffers.deregister(pin);
-            self.ledger
-                .books()
-                .faults
-                .extend(result.err().map(|error| error.to_string()));
+            self.ledger.books().faults.extend(result.err().map(|error| error.to_string()));
         }
     }
 }
@@ -251,15 +229,7 @@ impl Ledger {
         }
         let (serial, region) = (books.registrations + 1, request.region());
         let (access, memory) = (request.access(), request.memory());
-        books.live.insert(
-            serial,
-            Record {
-                serial,
-                region,
-                access,
-                memory,
-            },
-        );
+        books.live.insert(serial, Record { serial, region, access, memory });
         books.registrations = serial;
         books.registered_bytes += region.len();
         books.live_bytes += region.len();
@@ -272,9 +242,7 @@ impl Ledger {
         let mut books = self.books();
         match books.live.remove(&serial) {
             Some(record) => books.live_bytes -= record.region.len(),
-            None => books
-                .faults
-                .push(format!("key {serial} was deregistered twice")),
+            None => books.faults.push(format!("key {serial} was deregistered twice")),
         }
     }
 }

@@ -38,10 +38,7 @@ impl Block {
             }
         };
         assert!(addr != 0 && addr != usize::MAX, "out of memory");
-        Self {
-            region: Region::new(addr, len),
-            source,
-        }
+        Self { region: Region::new(addr, len), source }
     }
 
     pub fn all(&self) -> Region {
@@ -63,11 +60,7 @@ impl Block {
                 _ => libc::mremap(old, self.region.len(), len, libc::MREMAP_MAYMOVE),
             }
         } as usize;
-        assert!(
-            addr != 0 && addr != usize::MAX,
-            "{}",
-            std::io::Error::last_os_error()
-        );
+        assert!(addr != 0 && addr != usize::MAX, "{}", std::io::Error::last_os_error());
         self.region = Region::new(addr, len);
     }
 }

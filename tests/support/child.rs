@@ -31,10 +31,7 @@ impl Child {
         let label = label.to_string();
         let binary = std::env::current_exe().unwrap();
         let runner = knob("RUNNER", String::new());
-        let mut words = runner
-            .split_whitespace()
-            .map(AsRef::as_ref)
-            .chain([binary.as_os_str()]);
+        let mut words = runner.split_whitespace().map(AsRef::as_ref).chain([binary.as_os_str()]);
         let mut command = Command::new(words.next().unwrap());
         let thread = std::thread::current();
         let test = thread.name().expect("called on the test's own thread");
@@ -50,11 +47,7 @@ impl Child {
             }
         }
         let timeout = Duration::from_secs(knob("TIMEOUT", 300));
-        Self {
-            label,
-            command,
-            timeout,
-        }
+        Self { label, command, timeout }
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -93,16 +86,11 @@ impl Child {
         let Ok(stderr) = receiver.recv_timeout(self.timeout) else {
             child.kill().unwrap();
             child.wait().unwrap();
-            let stderr = receiver
-                .recv_timeout(Duration::from_secs(5))
-                .unwrap_or_default();
+            let stderr = receiver.recv_timeout(Duration::from_secs(5)).unwrap_or_default();
             panic!("child `{label}` hung for {:?}\n{stderr}", self.timeout);
         };
         let status = child.wait().unwrap();
-        assert!(
-            status.code() == Some(BODY_FINISHED),
-            "child `{label}`: {status}\n{stderr}"
-        );
+        assert!(status.code() == Some(BODY_FINISHED), "child `{label}`: {status}\n{stderr}");
         for line in stderr.lines() {
             if line.starts_with(SKIPPED) {
                 announce(&format!("{line} ({label})"));

@@ -10,9 +10,7 @@ pub const SKIPPED: &str = "skipped: ";
 /// The value of `PINTEST_<name>`.
 pub fn knob<T: FromStr>(name: &str, default: T) -> T {
     match std::env::var(format!("PINTEST_{name}")) {
-        Ok(text) => text
-            .parse()
-            .unwrap_or_else(|_| panic!("PINTEST_{name}={text} is not valid")),
+        Ok(text) => text.parse().unwrap_or_else(|_| panic!("PINTEST_{name}={text} is not valid")),
         Err(_) => default,
     }
 }
@@ -29,17 +27,12 @@ pub fn seed() -> u64 {
 /// Says that a check was left out. For what an old kernel lacks; see also [`required`].
 pub fn skip(reason: impl Display) {
     let thread = std::thread::current();
-    announce(&format!(
-        "{SKIPPED}{}: {reason}",
-        thread.name().unwrap_or("?")
-    ));
+    announce(&format!("{SKIPPED}{}: {reason}", thread.name().unwrap_or("?")));
 }
 
 /// Unlike `eprintln!`, this is not swallowed by the test harness.
 pub fn announce(line: &str) {
-    std::io::stderr()
-        .write_all(format!("{line}\n").as_bytes())
-        .unwrap();
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
 /// Unwraps a facility that a test needs. Its absence is a skip, or a failure in CI.

@@ -63,14 +63,7 @@ impl Mapping {
             let reserve = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
             let outer = libc::mmap(hint as _, outer_len, libc::PROT_NONE, reserve, -1, 0);
             assert_ne!(outer, libc::MAP_FAILED, "{}", io::Error::last_os_error());
-            libc::mmap(
-                outer.add(pages(1)),
-                len,
-                PROT_READ | PROT_WRITE,
-                flags | MAP_FIXED,
-                fd,
-                0,
-            )
+            libc::mmap(outer.add(pages(1)), len, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0)
         };
         assert_ne!(inner, libc::MAP_FAILED, "{}", io::Error::last_os_error());
         Self(Region::new(inner as usize, len))

@@ -6,17 +6,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub fn kernel_version() -> (u32, u32) {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let mut numbers = release
-        .split(|c: char| !c.is_ascii_digit())
-        .map(|number| number.parse().unwrap());
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap());
     (numbers.next().unwrap(), numbers.next().unwrap())
 }
 
 pub fn mapping_count() -> usize {
-    fs::read_to_string("/proc/self/maps")
-        .unwrap()
-        .lines()
-        .count()
+    fs::read_to_string("/proc/self/maps").unwrap().lines().count()
 }
 
 pub fn descriptor_count() -> usize {
@@ -41,16 +37,12 @@ pub fn resident_kib() -> u64 {
 
 /// How often a thread has gone to sleep.
 pub fn sleep_count(thread_id: &str) -> u64 {
-    status_field(thread_id, "voluntary_ctxt_switches:")
-        .parse()
-        .unwrap()
+    status_field(thread_id, "voluntary_ctxt_switches:").parse().unwrap()
 }
 
 pub fn other_threads_sleep() -> bool {
     let this_thread = status_field("thread-self", "Pid:");
-    thread_ids()
-        .iter()
-        .all(|id| *id == this_thread || status_field(id, "State:") == "S")
+    thread_ids().iter().all(|id| *id == this_thread || status_field(id, "State:") == "S")
 }
 
 pub fn blocks_signal(thread_id: &str, signal: i32) -> bool {
@@ -59,10 +51,7 @@ pub fn blocks_signal(thread_id: &str, signal: i32) -> bool {
 
 fn status_field(task: &str, name: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{task}/status")).unwrap();
-    let value = status
-        .lines()
-        .find_map(|line| line.strip_prefix(name))
-        .unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     value.split_whitespace().next().unwrap().to_owned()
 }
 
@@ -82,8 +71,5 @@ pub fn forked(body: impl FnOnce()) {
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
         status
     };
-    assert_eq!(
-        status, 0,
-        "the forked child ended with wait status {status:#x}"
-    );
+    assert_eq!(status, 0, "the forked child ended with wait status {status:#x}");
 }

@@ -47,11 +47,7 @@ pub trait Requests {
     #[track_caller]
     fn warm(&self, region: Region) -> u64 {
         let serial = self.use_once(region);
-        assert_eq!(
-            self.use_once(region),
-            serial,
-            "a repeated use of {region} missed"
-        );
+        assert_eq!(self.use_once(region), serial, "a repeated use of {region} missed");
         serial
     }
 
@@ -81,8 +77,7 @@ pub trait Requests {
     #[track_caller]
     fn transfers(&self, region: Region, stamp: u64) -> bool {
         fill(region, stamp);
-        self.backend()
-            .sends(self.hold(region).handle(), region, stamp)
+        self.backend().sends(self.hold(region).handle(), region, stamp)
     }
 }
 

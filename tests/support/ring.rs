@@ -26,12 +26,7 @@ impl Ring {
         let buffers =
             FixedBuffers::new(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }, slots)?;
         let (sender, receiver) = UnixStream::pair()?;
-        Ok(Self {
-            buffers,
-            ring: Mutex::new(ring),
-            sender,
-            receiver,
-        })
+        Ok(Self { buffers, ring: Mutex::new(ring), sender, receiver })
     }
 
     /// Whether the pinned pages behind `region` hold `stamp` in every word.

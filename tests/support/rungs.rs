@@ -103,24 +103,11 @@ pub fn watch_with_own_userfaultfd(region: pincache::Region) -> io::Result<OwnedF
     const WRITE_PROTECT_MODE: u64 = 2;
     let fd = open_userfaultfd()?;
     let mut handshake = [0xAA_u64, 0, 0];
-    let mut range = [
-        region.addr() as u64,
-        region.len() as u64,
-        WRITE_PROTECT_MODE,
-        0,
-    ];
+    let mut range = [region.addr() as u64, region.len() as u64, WRITE_PROTECT_MODE, 0];
     // SAFETY: the arrays are laid out as `uffdio_api` and `uffdio_register`.
     let watched = unsafe {
         libc::ioctl(fd.as_raw_fd(), UFFDIO_API as _, &raw mut handshake) == 0
-            && libc::ioctl(
-                fd.as_raw_fd(),
-                seccomp::UFFDIO_REGISTER as _,
-                &raw mut range,
-            ) == 0
+            && libc::ioctl(fd.as_raw_fd(), seccomp::UFFDIO_REGISTER as _, &raw mut range) == 0
     };
-    if watched {
-        Ok(fd)
-    } else {
-        Err(io::Error::last_os_error())
-    }
+    if watched { Ok(fd) } else { Err(io::Error::last_os_error()) }
 }

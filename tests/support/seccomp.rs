@@ -54,19 +54,12 @@ pub fn available() -> Option<()> {
 }
 
 fn fail_ioctl(request: u64, errno: i32) -> Option<()> {
-    fail(
-        libc::SYS_ioctl,
-        vec![argument_is(1, SeccompCmpOp::Eq, request)],
-        errno,
-    )
+    fail(libc::SYS_ioctl, vec![argument_is(1, SeccompCmpOp::Eq, request)], errno)
 }
 
 fn fail(call: i64, rules: Vec<SeccompRule>, errno: i32) -> Option<()> {
-    let program = compile(
-        [(call, rules)],
-        SeccompAction::Errno(errno as u32),
-        SeccompAction::Allow,
-    );
+    let program =
+        compile([(call, rules)], SeccompAction::Errno(errno as u32), SeccompAction::Allow);
     required("seccomp", seccompiler::apply_filter_all_threads(&program))
 }
 
@@ -81,8 +74,5 @@ fn compile(
     others: SeccompAction,
 ) -> BpfProgram {
     let arch = std::env::consts::ARCH.try_into().unwrap();
-    SeccompFilter::new(calls.into(), others, matched, arch)
-        .unwrap()
-        .try_into()
-        .unwrap()
+    SeccompFilter::new(calls.into(), others, matched, arch).unwrap().try_into().unwrap()
 }

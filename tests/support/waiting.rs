@@ -26,10 +26,7 @@ pub fn in_parallel<T: Send>(threads: usize, work: impl Fn(usize) -> T + Sync) ->
             })
         };
         let workers: Vec<_> = (0..threads).map(spawn).collect();
-        workers
-            .into_iter()
-            .map(|worker| worker.join().unwrap())
-            .collect()
+        workers.into_iter().map(|worker| worker.join().unwrap()).collect()
     })
 }
 
@@ -54,9 +51,7 @@ impl Gate {
 
     #[track_caller]
     pub fn await_arrivals(&self, threads: usize) {
-        eventually("threads reach the gate", || {
-            self.arrivals.load(SeqCst) >= threads
-        });
+        eventually("threads reach the gate", || self.arrivals.load(SeqCst) >= threads);
     }
 
     pub fn open(&self) {

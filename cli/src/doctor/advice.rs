@@ -19,24 +19,14 @@ const ALLOW_HOOKS: &str = "Let libc be patched: use a dynamically linked glibc, 
 
 pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
     let mut advice = Vec::from_iter(memlock(&report.memlock));
-    if report
-        .backends
-        .iter()
-        .any(|backend| backend.name == "io_uring" && !backend.works)
-    {
+    if report.backends.iter().any(|backend| backend.name == "io_uring" && !backend.works) {
         advice.push(io_uring());
     }
     advice.extend(monitor(rung, chosen != Monitor::Auto).map(String::from));
 
-    let with_verdict = |verdict| {
-        report
-            .replacements
-            .iter()
-            .filter(move |row| row.verdict == verdict)
-    };
-    let missed: Vec<_> = with_verdict(Verdict::Missed)
-        .map(|row| row.operation)
-        .collect();
+    let with_verdict =
+        |verdict| report.replacements.iter().filter(move |row| row.verdict == verdict);
+    let missed: Vec<_> = with_verdict(Verdict::Missed).map(|row| row.operation).collect();
     if !missed.is_empty() && rung != Rung::External {
         advice.push(format!(
             "If the program does any of these to registered memory, have it call invalidate, \
@@ -65,21 +55,13 @@ pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
 }
 
 fn memlock(memlock: &Memlock) -> Option<String> {
-    let limit = memlock
-        .in_force()
-        .filter(|&limit| limit < COMFORTABLE_MEMLOCK)?;
-    let how = if memlock
-        .hard_bytes
-        .is_none_or(|hard| hard >= COMFORTABLE_MEMLOCK)
-    {
+    let limit = memlock.in_force().filter(|&limit| limit < COMFORTABLE_MEMLOCK)?;
+    let how = if memlock.hard_bytes.is_none_or(|hard| hard >= COMFORTABLE_MEMLOCK) {
         "`ulimit -l hard`"
     } else {
         "memlock in /etc/security/limits.conf, LimitMEMLOCK= in a systemd unit, or --ulimit memlock=-1 for a container"
     };
-    Some(format!(
-        "Only {} can be pinned. Raise the memlock limit with {how}.",
-        HumanBytes(limit)
-    ))
+    Some(format!("Only {} can be pinned. Raise the memlock limit with {how}.", HumanBytes(limit)))
 }
 
 fn io_uring() -> String {

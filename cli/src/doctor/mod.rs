@@ -35,33 +35,20 @@ pub fn run(options: &Options) -> Result<Report> {
             .to_string_lossy()
             .into_owned(),
         memlock: Memlock::current()?,
-        backends: vec![
-            check::<FixedReads>(),
-            check::<LockedReads>(),
-            check::<RdmaWrites>(),
-        ],
+        backends: vec![check::<FixedReads>(), check::<LockedReads>(), check::<RdmaWrites>()],
         rdma_ports: verbs::ports(),
         replacements: replacements::try_all(&witness),
         monitor: witness.cache().rung().name(),
         monitor_reason: witness.cache().rung_reason(),
         advice: Vec::new(),
     };
-    let chosen = options
-        .monitor
-        .or_else(|| env::var("PINCACHE_MONITOR").ok()?.parse().ok());
-    report.advice = advice::for_report(
-        &report,
-        witness.cache().rung(),
-        chosen.unwrap_or(Monitor::Auto),
-    );
+    let chosen = options.monitor.or_else(|| env::var("PINCACHE_MONITOR").ok()?.parse().ok());
+    report.advice =
+        advice::for_report(&report, witness.cache().rung(), chosen.unwrap_or(Monitor::Auto));
     Ok(report)
 }
 
 fn check<T: Transport>() -> BackendCheck {
     let error = transfer::probe::<T>().err().map(|error| describe(&error));
-    BackendCheck {
-        name: T::NAME,
-        works: error.is_none(),
-        error,
-    }
+    BackendCheck { name: T::NAME, works: error.is_none(), error }
 }

@@ -27,21 +27,13 @@ const EXPERIMENTS: &[(&str, Experiment)] = &[
     ("mremap, source", move_away),
     ("mremap, destination", move_onto),
     // The cache's own first allocations can move the break, which spoils one try.
-    ("brk shrink", |witness| {
-        shrink_break(witness).or_else(|_| shrink_break(witness))
-    }),
+    ("brk shrink", |witness| shrink_break(witness).or_else(|_| shrink_break(witness))),
     ("free", free),
-    ("madvise(DONTNEED)", |witness| {
-        advise(witness, libc::MADV_DONTNEED)
-    }),
-    ("madvise(DONTNEED_LOCKED)", |witness| {
-        advise(witness, libc::MADV_DONTNEED_LOCKED)
-    }),
+    ("madvise(DONTNEED)", |witness| advise(witness, libc::MADV_DONTNEED)),
+    ("madvise(DONTNEED_LOCKED)", |witness| advise(witness, libc::MADV_DONTNEED_LOCKED)),
     ("madvise(FREE)", |witness| advise(witness, libc::MADV_FREE)),
     ("madvise(REMOVE)", remove_backing),
-    ("madvise(GUARD_INSTALL)", |witness| {
-        advise(witness, MADV_GUARD_INSTALL)
-    }),
+    ("madvise(GUARD_INSTALL)", |witness| advise(witness, MADV_GUARD_INSTALL)),
     ("syscall(SYS_munmap)", munmap_by_number),
     ("inline munmap", munmap_inline),
     ("process_madvise", advise_by_pidfd),
@@ -56,16 +48,10 @@ const EXPERIMENTS: &[(&str, Experiment)] = &[
 pub fn try_all(witness: &Witness) -> Vec<Replacement> {
     let try_one = |&(operation, experiment): &(&'static str, Experiment)| match experiment(witness)
     {
-        Ok(verdict) => Replacement {
-            operation,
-            verdict,
-            error: None,
-        },
-        Err(error) => Replacement {
-            operation,
-            verdict: Verdict::NotTried,
-            error: Some(describe(&error)),
-        },
+        Ok(verdict) => Replacement { operation, verdict, error: None },
+        Err(error) => {
+            Replacement { operation, verdict: Verdict::NotTried, error: Some(describe(&error)) }
+        }
     };
     EXPERIMENTS.iter().map(try_one).collect()
 }
@@ -99,11 +85,9 @@ fn on_file(
 ) -> Result<Verdict> {
     let file = memory_file()?;
     file.set_len(2 * LEN as u64)?;
-    in_place(
-        witness,
-        Pages::map(LEN, libc::MAP_SHARED, file.as_raw_fd())?,
-        |start| replace(&file, start),
-    )
+    in_place(witness, Pages::map(LEN, libc::MAP_SHARED, file.as_raw_fd())?, |start| {
+        replace(&file, start)
+    })
 }
 
 fn munmap(witness: &Witness) -> Result<Verdict> {
@@ -156,32 +140,20 @@ fn map_over(witness: &Witness) -> Result<Verdict> {
 /// Both ranges must be the caller's, and `from` is unmapped afterwards.
 unsafe fn move_pages(from: *mut c_void, to: *mut c_void) -> Result<()> {
     // SAFETY: the caller's promise.
-    mapped(unsafe {
-        libc::mremap(
-            from,
-            LEN,
-            LEN,
-            libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
-            to,
-        )
-    })?;
+    mapped(unsafe { libc::mremap(from, LEN, LEN, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) })?;
     Ok(())
 }
 
 fn move_away(witness: &Witness) -> Result<Verdict> {
     let destination = Pages::anonymous(LEN)?;
     // SAFETY: both are ours, and the source is given to this call.
-    unmapping(witness, |start| unsafe {
-        move_pages(start, destination.start())
-    })
+    unmapping(witness, |start| unsafe { move_pages(start, destination.start()) })
 }
 
 fn move_onto(witness: &Witness) -> Result<Verdict> {
     let source = ManuallyDrop::new(Pages::anonymous(LEN)?);
     // SAFETY: both are ours, and the source is never used again.
-    in_place(witness, Pages::anonymous(LEN)?, |start| unsafe {
-        move_pages(source.start(), start)
-    })
+    in_place(witness, Pages::anonymous(LEN)?, |start| unsafe { move_pages(source.start(), start) })
 }
 
 fn shrink_break(witness: &Witness) -> Result<Verdict> {
@@ -191,31 +163,19 @@ fn shrink_break(witness: &Witness) -> Result<Verdict> {
     let shrink = || {
         // SAFETY: this only reads the break.
         let new_break = unsafe { libc::sbrk(0) };
-        ensure!(
-            new_break == old_break.wrapping_offset(GROWTH),
-            "the allocator moved the break"
-        );
+        ensure!(new_break == old_break.wrapping_offset(GROWTH), "the allocator moved the break");
         // SAFETY: this gives back exactly what was taken above.
         mapped(unsafe { libc::sbrk(-GROWTH) })?;
         Ok(())
     };
     // SAFETY: the aligned range lies within the growth.
-    unsafe {
-        witness.watch(
-            old_break.map_addr(|addr| addr.next_multiple_of(LEN)),
-            LEN,
-            shrink,
-        )
-    }
+    unsafe { witness.watch(old_break.map_addr(|addr| addr.next_multiple_of(LEN)), LEN, shrink) }
 }
 
 fn free(witness: &Witness) -> Result<Verdict> {
     // So large that glibc maps it on its own, whatever its threshold has grown to.
     let mut block = Vec::<u8>::with_capacity(64 << 20);
-    let start = block
-        .as_mut_ptr()
-        .map_addr(|addr| addr.next_multiple_of(LEN))
-        .cast::<c_void>();
+    let start = block.as_mut_ptr().map_addr(|addr| addr.next_multiple_of(LEN)).cast::<c_void>();
     let free = move || {
         drop(block);
         let mut resident = 0;
@@ -242,10 +202,7 @@ fn advise_by_pidfd(witness: &Witness) -> Result<Verdict> {
     // SAFETY: the descriptor is new.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as c_int) };
     in_place(witness, Pages::anonymous(LEN)?, |start| {
-        let range = libc::iovec {
-            iov_base: start,
-            iov_len: LEN,
-        };
+        let range = libc::iovec { iov_base: start, iov_len: LEN };
         // SAFETY: the call reads one iovec, and discards pages that are ours.
         succeeded(unsafe {
             libc::syscall(

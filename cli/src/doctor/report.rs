@@ -50,18 +50,11 @@ impl fmt::Display for Report {
 
         if !self.rdma_ports.is_empty() {
             writeln!(f, "\nRDMA devices")?;
-            self.rdma_ports
-                .iter()
-                .try_for_each(|port| writeln!(f, "  {port}"))?;
+            self.rdma_ports.iter().try_for_each(|port| writeln!(f, "  {port}"))?;
         }
 
         writeln!(f, "\nWays of replacing cached pages")?;
-        for Replacement {
-            operation,
-            verdict,
-            error,
-        } in &self.replacements
-        {
+        for Replacement { operation, verdict, error } in &self.replacements {
             match error {
                 None => writeln!(f, "  {operation:26}{verdict}")?,
                 Some(error) => writeln!(f, "  {operation:26}{verdict}: {error}")?,
@@ -71,14 +64,8 @@ impl fmt::Display for Report {
         writeln!(
             f,
             "\n{}",
-            if self.advice.is_empty() {
-                "Nothing needs changing."
-            } else {
-                "What to change"
-            }
+            if self.advice.is_empty() { "Nothing needs changing." } else { "What to change" }
         )?;
-        self.advice
-            .iter()
-            .try_for_each(|advice| writeln!(f, "  - {advice}"))
+        self.advice.iter().try_for_each(|advice| writeln!(f, "  - {advice}"))
     }
 }

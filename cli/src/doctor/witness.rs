@@ -54,10 +54,7 @@ impl Witness {
         // SAFETY: the caller's promise. A real pin would fault the pages in too.
         unsafe { start.write_bytes(1, len) };
         // SAFETY: `NoPins` gives nobody access to the memory.
-        drop(unsafe {
-            self.0
-                .register_raw(region, Access::LOCAL_READ, Mode::Cached)
-        }?);
+        drop(unsafe { self.0.register_raw(region, Access::LOCAL_READ, Mode::Cached) }?);
 
         let is_cached = || self.0.find(region, Access::LOCAL_READ).is_some();
         let was_cached = is_cached();

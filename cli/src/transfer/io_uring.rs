@@ -71,11 +71,7 @@ unsafe fn complete(ring: &mut IoUring, operation: &squeue::Entry) -> io::Result<
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => {}
         }
-        if let Some(result) = ring
-            .completion()
-            .next()
-            .map(|completion| completion.result())
-        {
+        if let Some(result) = ring.completion().next().map(|completion| completion.result()) {
             return usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
         }
     }

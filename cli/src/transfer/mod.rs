@@ -40,12 +40,8 @@ pub fn run(options: &Options) -> Result<Report> {
     };
     let threads = options.threads.into();
     let largest_buffer = Pool::largest_buffer(Memlock::current()?.in_force(), threads);
-    let workload = Workload {
-        source: &source,
-        threads,
-        duration: options.duration,
-        largest_buffer,
-    };
+    let workload =
+        Workload { source: &source, threads, duration: options.duration, largest_buffer };
 
     match options.backend {
         Backend::IoUring => compare::<FixedReads>(&workload, options.monitor),
@@ -58,10 +54,9 @@ pub fn run(options: &Options) -> Result<Report> {
             Ok(()) => compare::<FixedReads>(&workload, options.monitor),
             Err(error) => {
                 let mut report = compare::<LockedReads>(&workload, options.monitor)?;
-                report.notes.insert(
-                    0,
-                    format!("io_uring does not work here: {}", describe(&error)),
-                );
+                report
+                    .notes
+                    .insert(0, format!("io_uring does not work here: {}", describe(&error)));
                 Ok(report)
             }
         },
@@ -79,11 +74,7 @@ pub fn probe<T: Transport>() -> Result<()> {
         &mut Pages::anonymous(LEN)?,
         &mut tally,
     )?;
-    ensure!(
-        tally.wrong_bytes == 0,
-        "{} of {LEN} bytes arrived wrong",
-        tally.wrong_bytes
-    );
+    ensure!(tally.wrong_bytes == 0, "{} of {LEN} bytes arrived wrong", tally.wrong_bytes);
     Ok(())
 }
 
@@ -95,11 +86,8 @@ fn compare<T: Transport>(workload: &Workload<'_>, monitor: Option<Monitor>) -> R
     // Built first, so that a bad setting is reported at once, but run last, so that the memory that
     // it has watched does not slow the other run.
     let (transport, registrar) = T::open(workload.threads)?;
-    let cached = Channel {
-        transport,
-        cache: crate::builder(monitor).build(registrar)?,
-        mode: Mode::Cached,
-    };
+    let cached =
+        Channel { transport, cache: crate::builder(monitor).build(registrar)?, mode: Mode::Cached };
     let (rung, monitor_reason) = (cached.cache.rung(), cached.cache.rung_reason());
     let uncached = uncached::<T>(workload.threads)?.measure(workload, UNCACHED)?;
     let cached = cached.measure(workload, CACHED)?;
@@ -127,15 +115,8 @@ fn compare<T: Transport>(workload: &Workload<'_>, monitor: Option<Monitor>) -> R
 /// A channel that registers for each transfer, and so needs no monitor.
 fn uncached<T: Transport>(threads: usize) -> Result<Channel<T>> {
     let (transport, registrar) = T::open(threads)?;
-    let cache = Cache::builder()
-        .monitor(Monitor::External)
-        .print_stats(false)
-        .build(registrar)?;
-    Ok(Channel {
-        transport,
-        cache,
-        mode: Mode::Bypass,
-    })
+    let cache = Cache::builder().monitor(Monitor::External).print_stats(false).build(registrar)?;
+    Ok(Channel { transport, cache, mode: Mode::Bypass })
 }
 
 fn notes<T: Transport>(rung: Rung, reason: &str) -> Vec<String> {
@@ -151,9 +132,7 @@ fn notes<T: Transport>(rung: Rung, reason: &str) -> Vec<String> {
         );
     }
     if rung == Rung::Unwatched {
-        notes.push(format!(
-            "no monitor works, so idle registrations are not kept: {reason}"
-        ));
+        notes.push(format!("no monitor works, so idle registrations are not kept: {reason}"));
     }
     notes
 }

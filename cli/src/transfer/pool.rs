@@ -21,11 +21,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(largest: usize, seed: u64) -> Self {
-        Self {
-            buffers: Default::default(),
-            largest,
-            random: fastrand::Rng::with_seed(seed),
-        }
+        Self { buffers: Default::default(), largest, random: fastrand::Rng::with_seed(seed) }
     }
 
     /// The largest buffer that lets all threads hold one at once under `memlock_limit`, with room
@@ -38,9 +34,7 @@ impl Pool {
     pub fn pick(&mut self) -> io::Result<&mut [u8]> {
         let index = self.random.usize(..BUFFERS);
         // The old buffer is freed first, so that the new one can get its address.
-        let kept = self.buffers[index]
-            .take()
-            .filter(|_| self.random.u32(..MEAN_USES) != 0);
+        let kept = self.buffers[index].take().filter(|_| self.random.u32(..MEAN_USES) != 0);
         let buffer = kept.map_or_else(|| self.allocate(), Ok)?;
         Ok(self.buffers[index].insert(buffer))
     }

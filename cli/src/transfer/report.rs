@@ -48,10 +48,7 @@ impl Measurement {
     pub fn new(tallies: &[Tally], elapsed: Duration, stats: &Stats) -> Self {
         let total = |field: fn(&Tally) -> u64| tallies.iter().map(field).sum::<u64>();
         let (transfers, bytes) = (total(|tally| tally.transfers), total(|tally| tally.bytes));
-        let mut times: Vec<_> = tallies
-            .iter()
-            .flat_map(|tally| &tally.cache_times)
-            .collect();
+        let mut times: Vec<_> = tallies.iter().flat_map(|tally| &tally.cache_times).collect();
         times.sort_unstable();
         Self {
             seconds: elapsed.as_secs_f64(),
@@ -73,40 +70,24 @@ impl Measurement {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "source   {} ({})",
-            self.source,
-            HumanBytes(self.source_bytes)
-        )?;
+        writeln!(f, "source   {} ({})", self.source, HumanBytes(self.source_bytes))?;
         writeln!(f, "backend  {}", self.backend)?;
         writeln!(f, "monitor  {}", self.monitor)?;
         writeln!(f, "threads  {}", self.threads)?;
 
         writeln!(f, "\n{:18}{CACHED:>16}{UNCACHED:>24}", "")?;
         let mut row = |name: &str, cell: fn(&Measurement) -> String| {
-            writeln!(
-                f,
-                "{name:18}{:>16}{:>24}",
-                cell(&self.cached),
-                cell(&self.uncached)
-            )
+            writeln!(f, "{name:18}{:>16}{:>24}", cell(&self.cached), cell(&self.uncached))
         };
-        row("throughput", |run| {
-            format!("{}/s", HumanBytes(run.bytes_per_second as u64))
-        })?;
+        row("throughput", |run| format!("{}/s", HumanBytes(run.bytes_per_second as u64)))?;
         row("register + release", |run| {
             format!("{} ns", HumanCount(run.registration_nanoseconds))
         })?;
         row("transfers", |run| HumanCount(run.transfers).to_string())?;
         row("hit rate", |run| format!("{:.1}%", run.hit_rate * 100.0))?;
-        row("invalidations", |run| {
-            HumanCount(run.invalidations).to_string()
-        })?;
+        row("invalidations", |run| HumanCount(run.invalidations).to_string())?;
         row("evictions", |run| HumanCount(run.evictions).to_string())?;
-        row("peak pinned", |run| {
-            HumanBytes(run.peak_pinned_bytes).to_string()
-        })?;
+        row("peak pinned", |run| HumanBytes(run.peak_pinned_bytes).to_string())?;
         row("wrong bytes", |run| HumanCount(run.wrong_bytes).to_string())?;
 
         match self.wrong_bytes {
@@ -117,8 +98,6 @@ impl fmt::Display for Report {
             )?,
             wrong => writeln!(f, "\nFAILED: {} bytes were wrong.", HumanCount(wrong))?,
         }
-        self.notes
-            .iter()
-            .try_for_each(|note| writeln!(f, "note: {note}"))
+        self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))
     }
 }

@@ -70,10 +70,8 @@ impl<T: Transport> Channel<T> {
         let registering = Instant::now();
         // SAFETY: the buffer outlives the registration, and its key goes only to the transport,
         // which is done with it when `fetch` returns.
-        let registration = unsafe {
-            self.cache
-                .register_raw(Region::of(buffer), T::ACCESS, self.mode)
-        }?;
+        let registration =
+            unsafe { self.cache.register_raw(Region::of(buffer), T::ACCESS, self.mode) }?;
         let register_time = registering.elapsed();
         self.transport
             .fetch(thread, chunk, buffer, &registration)
@@ -83,11 +81,9 @@ impl<T: Transport> Channel<T> {
         tally.add(buffer.len(), register_time + releasing.elapsed());
 
         if buffer != chunk.bytes {
-            tally.wrong_bytes += buffer
-                .iter()
-                .zip(chunk.bytes)
-                .filter(|(got, expected)| got != expected)
-                .count() as u64;
+            tally.wrong_bytes +=
+                buffer.iter().zip(chunk.bytes).filter(|(got, expected)| got != expected).count()
+                    as u64;
         }
         Ok(())
     }
@@ -122,21 +118,15 @@ impl<T: Transport> Run<'_, T> {
         thread::scope(|scope| {
             let spawn = |thread| {
                 thread::Builder::new()
-                    .spawn_scoped(scope, move || {
-                        self.work(thread).inspect_err(stop_the_others)
-                    })
+                    .spawn_scoped(scope, move || self.work(thread).inspect_err(stop_the_others))
                     .context("cannot start a thread")
                     .inspect_err(stop_the_others)
             };
-            let workers = (0..self.workload.threads)
-                .map(spawn)
-                .collect::<Result<Vec<_>>>()?;
+            let workers = (0..self.workload.threads).map(spawn).collect::<Result<Vec<_>>>()?;
 
             // Drawn only if stderr is a terminal.
             let bar = ProgressBar::new(PROGRESS_STEPS)
-                .with_style(ProgressStyle::with_template(
-                    "{msg:22} {wide_bar} {percent:>3}%",
-                )?)
+                .with_style(ProgressStyle::with_template("{msg:22} {wide_bar} {percent:>3}%")?)
                 .with_message(label)
                 .with_finish(ProgressFinish::AndClear);
             while !bar.is_hidden() && !workers.iter().all(|worker| worker.is_finished()) {
@@ -145,40 +135,29 @@ impl<T: Transport> Run<'_, T> {
             }
             workers
                 .into_iter()
-                .map(|worker| {
-                    worker
-                        .join()
-                        .unwrap_or_else(|cause| panic::resume_unwind(cause))
-                })
+                .map(|worker| worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
                 .collect()
         })
     }
 
     /// Reaches 1 when the time is up and the whole file has been dealt out.
     fn progress(&self) -> f64 {
-        self.started
-            .elapsed()
-            .div_duration_f64(self.workload.duration)
-            .min(self.cursor.passes())
+        self.started.elapsed().div_duration_f64(self.workload.duration).min(self.cursor.passes())
     }
 
     fn work(&self, thread: usize) -> Result<Tally> {
         let mut pool = Pool::new(self.workload.largest_buffer, thread as u64);
         let mut scratch = vec![0; self.workload.largest_buffer];
         let mut tally = Tally::default();
-        let min_transfers = if self.channel.mode == Mode::Cached {
-            MIN_CACHED_TRANSFERS_PER_THREAD
-        } else {
-            0
-        };
+        let min_transfers =
+            if self.channel.mode == Mode::Cached { MIN_CACHED_TRANSFERS_PER_THREAD } else { 0 };
         while !self.failed.load(Ordering::Relaxed)
             && (self.progress() < 1.0 || tally.transfers < min_transfers)
         {
             let buffer = pool.pick().context("cannot allocate a buffer")?;
             let (offset, len) = self.cursor.next(buffer.len());
             let chunk = self.workload.source.chunk(offset, &mut scratch[..len])?;
-            self.channel
-                .transfer(thread, &chunk, &mut buffer[..len], &mut tally)?;
+            self.channel.transfer(thread, &chunk, &mut buffer[..len], &mut tally)?;
         }
         Ok(tally)
     }

@@ -41,8 +41,7 @@ impl Source {
         fastrand::fill(&mut bytes);
         let mut file =
             crate::pages::memory_file().context("cannot make a file for generated data")?;
-        file.write_all(&bytes)
-            .context("cannot store the generated data")?;
+        file.write_all(&bytes).context("cannot store the generated data")?;
         // Without this, io_uring hands each read of such a file to a worker thread, and the run
         // would mostly measure that.
         fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
@@ -51,18 +50,9 @@ impl Source {
     }
 
     fn new(file: File, name: String) -> Result<Self> {
-        let at_open = file
-            .metadata()
-            .with_context(|| format!("cannot read {name}"))?;
-        ensure!(
-            at_open.len() > 0,
-            "{name} is empty (its size is 0): there is nothing to move"
-        );
-        Ok(Self {
-            file,
-            name,
-            at_open,
-        })
+        let at_open = file.metadata().with_context(|| format!("cannot read {name}"))?;
+        ensure!(at_open.len() > 0, "{name} is empty (its size is 0): there is nothing to move");
+        Ok(Self { file, name, at_open })
     }
 
     pub fn len(&self) -> u64 {
@@ -73,19 +63,11 @@ impl Source {
     pub fn chunk<'a>(&'a self, offset: u64, scratch: &'a mut [u8]) -> Result<Chunk<'a>> {
         match self.file.read_exact_at(scratch, offset) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                bail!(
-                    "{} ended before its size of {} bytes",
-                    self.name,
-                    self.len()
-                )
+                bail!("{} ended before its size of {} bytes", self.name, self.len())
             }
             read => read.with_context(|| format!("cannot read {}", self.name))?,
         }
-        Ok(Chunk {
-            file: &self.file,
-            offset,
-            bytes: scratch,
-        })
+        Ok(Chunk { file: &self.file, offset, bytes: scratch })
     }
 
     /// A file that changes under us would make good transfers look wrong.
@@ -105,20 +87,16 @@ pub struct Cursor {
 
 impl Cursor {
     pub fn new(file_len: u64) -> Self {
-        Self {
-            file_len,
-            dealt: AtomicU64::new(0),
-        }
+        Self { file_len, dealt: AtomicU64::new(0) }
     }
 
     /// The offset and length of the next piece, of at most `max_len` bytes.
     pub fn next(&self, max_len: usize) -> (u64, usize) {
         let len_after = |dealt: u64| (self.file_len - dealt % self.file_len).min(max_len as u64);
         let (Ok(dealt) | Err(dealt)) =
-            self.dealt
-                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |dealt| {
-                    Some(dealt + len_after(dealt))
-                });
+            self.dealt.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |dealt| {
+                Some(dealt + len_after(dealt))
+            });
         (dealt % self.file_len, len_after(dealt) as usize)
     }
 

@@ -27,20 +27,12 @@ fn rows_with<'a>(report: &'a Value, verdict: &str) -> Vec<&'a str> {
 fn assert_verdict(report: &Value, verdict: &str, operations: &[&str]) {
     let rows = rows_with(report, verdict);
     for operation in operations {
-        assert!(
-            rows.contains(operation),
-            "{operation} is not {verdict}: {report:#}"
-        );
+        assert!(rows.contains(operation), "{operation} is not {verdict}: {report:#}");
     }
 }
 
 fn backend<'a>(report: &'a Value, name: &str) -> &'a Value {
-    report["backends"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|backend| backend["name"] == name)
-        .unwrap()
+    report["backends"].as_array().unwrap().iter().find(|backend| backend["name"] == name).unwrap()
 }
 
 #[test]
@@ -55,20 +47,13 @@ fn the_top_rung_misses_nothing() {
     assert_eq!(rows_with(&report, "missed"), [""; 0]);
     assert_verdict(&report, "noticed", &THROUGH_LIBC);
     assert_verdict(&report, "noticed", &["inline munmap", "shmat(SHM_REMAP)"]);
-    assert_verdict(
-        &report,
-        "not_cached",
-        &["shmdt", "truncating the file", "punching the file"],
-    );
+    assert_verdict(&report, "not_cached", &["shmdt", "truncating the file", "punching the file"]);
     assert!(!report["advice"].to_string().contains("userfaultfd"));
 }
 
 #[test]
 fn in_a_container_it_says_what_is_blocked_and_what_that_hides() {
-    let report = pincache("doctor")
-        .blocking(IoUring)
-        .blocking(Userfaultfd)
-        .report(0);
+    let report = pincache("doctor").blocking(IoUring).blocking(Userfaultfd).report(0);
     assert_eq!(report["monitor"], "hooks");
     assert_mentions(&report["monitor_reason"], &["userfaultfd"]);
     assert_eq!(backend(&report, "io_uring")["works"], false);
@@ -76,10 +61,7 @@ fn in_a_container_it_says_what_is_blocked_and_what_that_hides() {
     assert_eq!(backend(&report, "mlock")["works"], true);
     assert_verdict(&report, "noticed", &THROUGH_LIBC);
     assert_verdict(&report, "missed", &["inline munmap"]);
-    assert_mentions(
-        &report["advice"],
-        &["io_uring", "Allow the userfaultfd", "inline munmap"],
-    );
+    assert_mentions(&report["advice"], &["io_uring", "Allow the userfaultfd", "inline munmap"]);
 }
 
 #[test]
@@ -104,24 +86,13 @@ fn with_nobody_watching_every_row_is_missed() {
 
 #[test]
 fn risky_and_useless_settings_are_pointed_out() {
-    let report = pincache("doctor --monitor hooks")
-        .env("PINCACHE_CACHE_SHARED_MAPPINGS", "on")
-        .report(0);
-    assert_verdict(
-        &report,
-        "missed",
-        &["truncating the file", "punching the file"],
-    );
-    assert_verdict(
-        &report,
-        "noticed",
-        &["shmdt", "madvise(REMOVE)", "remap_file_pages"],
-    );
+    let report =
+        pincache("doctor --monitor hooks").env("PINCACHE_CACHE_SHARED_MAPPINGS", "on").report(0);
+    assert_verdict(&report, "missed", &["truncating the file", "punching the file"]);
+    assert_verdict(&report, "noticed", &["shmdt", "madvise(REMOVE)", "remap_file_pages"]);
     assert_mentions(&report["advice"], &["PINCACHE_CACHE_SHARED_MAPPINGS"]);
 
-    let report = pincache("doctor")
-        .env("PINCACHE_LEAVE_PINNED", "off")
-        .report(0);
+    let report = pincache("doctor").env("PINCACHE_LEAVE_PINNED", "off").report(0);
     assert_verdict(&report, "not_cached", &THROUGH_LIBC);
     assert_mentions(&report["advice"], &["PINCACHE_LEAVE_PINNED"]);
 }
@@ -142,14 +113,7 @@ fn the_text_report_has_every_section() {
     assert_eq!((outcome.status, outcome.stderr.as_str()), (Some(0), ""));
     assert_mentions(
         &outcome.stdout,
-        &[
-            "memlock  64.00 KiB",
-            "monitor",
-            "Backends",
-            "munmap",
-            "noticed",
-            "What to change",
-        ],
+        &["memlock  64.00 KiB", "monitor", "Backends", "munmap", "noticed", "What to change"],
     );
 }
 
@@ -158,7 +122,5 @@ fn a_bad_setting_or_an_impossible_monitor_is_an_error() {
     pincache("doctor")
         .env("PINCACHE_MONITOR", "hope")
         .assert_refuses(&["PINCACHE_MONITOR", "hope"]);
-    pincache("doctor --monitor userfaultfd")
-        .blocking(Userfaultfd)
-        .assert_refuses(&["userfaultfd"]);
+    pincache("doctor --monitor userfaultfd").blocking(Userfaultfd).assert_refuses(&["userfaultfd"]);
 }

@@ -34,17 +34,8 @@ impl Facility {
         const NO_SUCH_FLAG: usize = 1 << 30;
         const UFFD_USER_MODE_ONLY: usize = 1;
         // SAFETY: the only pointer is null.
-        unsafe {
-            libc::syscall(
-                self.system_call(),
-                NO_SUCH_FLAG | UFFD_USER_MODE_ONLY,
-                0usize,
-            )
-        };
-        matches!(
-            io::Error::last_os_error().raw_os_error(),
-            Some(libc::EINVAL | libc::EFAULT)
-        )
+        unsafe { libc::syscall(self.system_call(), NO_SUCH_FLAG | UFFD_USER_MODE_ONLY, 0usize) };
+        matches!(io::Error::last_os_error().raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
     }
 }
 
@@ -84,14 +75,8 @@ pub struct Outcome {
 pub fn pincache(line: &str) -> Program {
     let executable = File::open(env!("CARGO_BIN_EXE_pincache")).unwrap();
     let mut command = Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()));
-    command
-        .arg0("pincache")
-        .args(line.split_whitespace())
-        .env_clear();
-    Program {
-        command,
-        _executable: Flock::lock(executable, FlockArg::LockExclusive).unwrap(),
-    }
+    command.arg0("pincache").args(line.split_whitespace()).env_clear();
+    Program { command, _executable: Flock::lock(executable, FlockArg::LockExclusive).unwrap() }
 }
 
 impl Program {
@@ -125,8 +110,7 @@ impl Program {
         let limit = memlock.min(getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().1);
         // SAFETY: setrlimit is async-signal-safe.
         unsafe {
-            self.command
-                .pre_exec(move || Ok(setrlimit(Resource::RLIMIT_MEMLOCK, limit, limit)?))
+            self.command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_MEMLOCK, limit, limit)?))
         };
         self
     }
@@ -164,10 +148,7 @@ impl Program {
     pub fn report(self, status: i32) -> Value {
         let mut outcome = self.arg("--json").run();
         // libibverbs, where it is installed, prints a warning of its own about a tiny memlock limit.
-        if outcome
-            .stderr
-            .starts_with("libibverbs: Warning: RLIMIT_MEMLOCK")
-        {
+        if outcome.stderr.starts_with("libibverbs: Warning: RLIMIT_MEMLOCK") {
             outcome.stderr = outcome.stderr.lines().skip(2).collect();
         }
         assert_eq!(
@@ -183,11 +164,7 @@ impl Program {
     #[track_caller]
     pub fn assert_refuses(self, words: &[&str]) {
         let outcome = self.run();
-        assert_eq!(
-            (outcome.status, outcome.stdout.as_str()),
-            (Some(2), ""),
-            "{outcome:?}"
-        );
+        assert_eq!((outcome.status, outcome.stdout.as_str()), (Some(2), ""), "{outcome:?}");
         assert_mentions(&outcome.stderr, words);
     }
 }

@@ -44,10 +44,7 @@ fn with_no_options_it_works_for_an_ordinary_user() {
     assert_sound(&report);
     assert_eq!(report["backend"], "io_uring");
     assert_eq!(report["can_show_staleness"], true);
-    assert!(
-        report["cached"]["hit_rate"].as_f64().unwrap() > 0.8,
-        "{report:#}"
-    );
+    assert!(report["cached"]["hit_rate"].as_f64().unwrap() > 0.8, "{report:#}");
     assert!((1..=8 * MIB).contains(&count(&report, "cached", "peak_pinned_bytes")));
 }
 
@@ -56,9 +53,8 @@ fn many_threads_fit_a_small_memlock_limit() {
     if skipped_without(&[IoUring]) {
         return;
     }
-    let report = pincache("transfer -d 0 --threads 16 --backend io_uring")
-        .ordinary_user(MIB)
-        .report(0);
+    let report =
+        pincache("transfer -d 0 --threads 16 --backend io_uring").ordinary_user(MIB).report(0);
     assert_sound(&report);
     assert_eq!(report["threads"], 16);
 }
@@ -68,14 +64,10 @@ fn each_monitor_keeps_the_bytes_right() {
     if skipped_without(&[IoUring, Userfaultfd]) {
         return;
     }
-    for (option, rung) in [
-        ("auto", "hooks+userfaultfd"),
-        ("hooks", "hooks"),
-        ("userfaultfd", "userfaultfd"),
-    ] {
-        let report = pincache("transfer -d 100ms --monitor")
-            .arg(option)
-            .report(0);
+    for (option, rung) in
+        [("auto", "hooks+userfaultfd"), ("hooks", "hooks"), ("userfaultfd", "userfaultfd")]
+    {
+        let report = pincache("transfer -d 100ms --monitor").arg(option).report(0);
         assert_sound(&report);
         assert_eq!(report["monitor"], rung);
     }
@@ -86,9 +78,7 @@ fn the_check_fails_when_nobody_reports_frees() {
     if skipped_without(&[IoUring]) {
         return;
     }
-    let report = pincache("transfer -d 0 --monitor external")
-        .ordinary_user(8 * MIB)
-        .report(1);
+    let report = pincache("transfer -d 0 --monitor external").ordinary_user(8 * MIB).report(1);
     assert!(count(&report, "cached", "wrong_bytes") > 0);
     assert_eq!(count(&report, "uncached", "wrong_bytes"), 0);
 }
@@ -99,9 +89,7 @@ fn the_check_fails_even_for_zeros_which_fresh_pages_hold_already() {
         return;
     }
     let zeros = file_of(&[0; 100_000]);
-    let outcome = pincache("transfer -d 0 --threads 1 --monitor external")
-        .arg(zeros.path())
-        .run();
+    let outcome = pincache("transfer -d 0 --threads 1 --monitor external").arg(zeros.path()).run();
     assert_eq!(outcome.status, Some(1), "{outcome:?}");
     assert_mentions(&outcome.stdout, &["FAILED", "wrong bytes are expected"]);
 }
@@ -120,18 +108,13 @@ fn files_of_any_length_are_moved_whole_and_left_alone() {
 
 #[test]
 fn it_falls_back_to_mlock_and_says_what_that_cannot_show() {
-    let blocked = pincache("transfer -d 0")
-        .ordinary_user(8 * MIB)
-        .blocking(IoUring)
-        .blocking(Userfaultfd);
+    let blocked =
+        pincache("transfer -d 0").ordinary_user(8 * MIB).blocking(IoUring).blocking(Userfaultfd);
     let report = blocked.report(0);
     assert_sound(&report);
     assert_eq!(report["backend"], "mlock");
     assert_eq!(report["can_show_staleness"], false);
-    assert_mentions(
-        &report["notes"],
-        &["io_uring does not work", "cannot show staleness"],
-    );
+    assert_mentions(&report["notes"], &["io_uring does not work", "cannot show staleness"]);
 }
 
 #[test]
@@ -146,9 +129,7 @@ fn what_is_asked_for_by_name_never_falls_back() {
 
 #[test]
 fn a_memlock_limit_of_zero_is_named() {
-    pincache("transfer")
-        .ordinary_user(0)
-        .assert_refuses(&["memlock"]);
+    pincache("transfer").ordinary_user(0).assert_refuses(&["memlock"]);
 }
 
 #[test]
@@ -175,15 +156,9 @@ fn a_terminal_gets_a_progress_bar() {
         let _ = File::from(terminal.master).read_to_end(&mut drawn);
         drawn
     });
-    let outcome = pincache("transfer -d 200ms")
-        .env("TERM", "xterm")
-        .stderr(terminal.slave)
-        .run();
+    let outcome = pincache("transfer -d 200ms").env("TERM", "xterm").stderr(terminal.slave).run();
     assert_eq!(outcome.status, Some(0));
-    assert_mentions(
-        &String::from_utf8_lossy(&screen.join().unwrap()),
-        &["cached", "%"],
-    );
+    assert_mentions(&String::from_utf8_lossy(&screen.join().unwrap()), &["cached", "%"]);
 }
 
 #[test]
@@ -197,15 +172,9 @@ fn a_bad_file_gets_a_plain_message() {
     pincache("transfer")
         .arg(directory.path().join("absent"))
         .assert_refuses(&["absent", "No such file"]);
-    pincache("transfer")
-        .arg(file_of(b"").path())
-        .assert_refuses(&["is empty"]);
-    pincache("transfer")
-        .arg(directory.path())
-        .assert_refuses(&["not a regular file"]);
-    pincache("transfer")
-        .arg(&fifo)
-        .assert_refuses(&["not a regular file"]);
+    pincache("transfer").arg(file_of(b"").path()).assert_refuses(&["is empty"]);
+    pincache("transfer").arg(directory.path()).assert_refuses(&["not a regular file"]);
+    pincache("transfer").arg(&fifo).assert_refuses(&["not a regular file"]);
     pincache("transfer")
         .arg(unreadable.path())
         .ordinary_user(MIB)
@@ -224,10 +193,7 @@ fn a_bad_option_or_setting_is_named() {
         ("--backend", "floppy"),
         ("--monitor", "hope"),
     ] {
-        pincache("transfer")
-            .arg(option)
-            .arg(value)
-            .assert_refuses(&[option, value]);
+        pincache("transfer").arg(option).arg(value).assert_refuses(&[option, value]);
     }
     pincache("transfer")
         .env("PINCACHE_MAX_BYTES", "lots")
@@ -236,15 +202,9 @@ fn a_bad_option_or_setting_is_named() {
 
 #[test]
 fn settings_come_from_the_environment_and_options_beat_them() {
-    let with_settings = |line| {
-        pincache(line)
-            .env("PINCACHE_MONITOR", "external")
-            .env("PINCACHE_MAX_REGIONS", "8")
-    };
-    assert_eq!(
-        with_settings("transfer -d 0 --backend mlock").report(0)["monitor"],
-        "external"
-    );
+    let with_settings =
+        |line| pincache(line).env("PINCACHE_MONITOR", "external").env("PINCACHE_MAX_REGIONS", "8");
+    assert_eq!(with_settings("transfer -d 0 --backend mlock").report(0)["monitor"], "external");
 
     let report = with_settings("transfer -d 0 --monitor auto").report(0);
     assert_ne!(report["monitor"], "external");
@@ -254,7 +214,5 @@ fn settings_come_from_the_environment_and_options_beat_them() {
 #[test]
 fn a_report_that_cannot_be_written_is_an_error() {
     let full = File::options().write(true).open("/dev/full").unwrap();
-    pincache("transfer -d 0")
-        .stdout(full)
-        .assert_refuses(&["cannot print the report"]);
+    pincache("transfer -d 0").stdout(full).assert_refuses(&["cannot print the report"]);
 }

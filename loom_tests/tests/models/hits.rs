@@ -72,21 +72,10 @@ fn an_evictor_that_finds_its_victim_held_leaves_it_cached() {
     check(|| {
         let world = World::plain();
         world.warm(0..1);
-        let (held, evictor) = (
-            world.spawn(|world| world.hold(0..1)),
-            world.cache.evict_one(),
-        );
+        let (held, evictor) = (world.spawn(|world| world.hold(0..1)), world.cache.evict_one());
         let held = held.join().unwrap();
-        assert_eq!(
-            held.key() != 0,
-            evictor,
-            "it was evicted, or else it was hit"
-        );
-        assert_eq!(
-            world.hold(0..1).key(),
-            held.key(),
-            "a held entry is still found"
-        );
+        assert_eq!(held.key() != 0, evictor, "it was evicted, or else it was hit");
+        assert_eq!(world.hold(0..1).key(), held.key(), "a held entry is still found");
         drop(held);
         assert!(world.cache.evict_one(), "its release made it idle again");
         world.finish(0..1);

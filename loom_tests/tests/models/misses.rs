@@ -44,11 +44,7 @@ fn a_waiter_tries_for_itself_when_the_registration_fails() {
         world.device.fail_once();
         let request = |world: &World| world.request(0..1, Mode::Cached).is_ok();
         let other = world.spawn(request);
-        assert_ne!(
-            request(&world),
-            other.join().unwrap(),
-            "exactly one of them fails"
-        );
+        assert_ne!(request(&world), other.join().unwrap(), "exactly one of them fails");
         world.finish(0..1);
     });
 }
@@ -67,17 +63,11 @@ fn a_retry_finds_the_last_idle_entry_on_its_way_through_the_gc_stack() {
 
 #[test]
 fn exhaustion_waits_for_a_deregistration_in_progress() {
-    for world in [
-        || World::with_keys(1),
-        || World::with(|cache| cache.hard_max_regions(1)),
-    ] {
+    for world in [|| World::with_keys(1), || World::with(|cache| cache.hard_max_regions(1))] {
         check(move || {
             let world = world();
             world.touch(0..1);
-            world.race(
-                |world| world.touch(2..3),
-                |world| _ = world.cache.evict_one(),
-            );
+            world.race(|world| world.touch(2..3), |world| _ = world.cache.evict_one());
             world.finish(0..1);
         });
     }
@@ -85,10 +75,7 @@ fn exhaustion_waits_for_a_deregistration_in_progress() {
 
 #[test]
 fn two_misses_that_fight_over_the_room_both_succeed() {
-    for world in [
-        || World::with_keys(2),
-        || World::with(|cache| cache.hard_max_regions(2)),
-    ] {
+    for world in [|| World::with_keys(2), || World::with(|cache| cache.hard_max_regions(2))] {
         check_large(move || {
             let world = world();
             world.touch(0..1);
@@ -107,14 +94,9 @@ fn concurrent_misses_never_exceed_a_hard_limit() {
         let world = World::with(|cache| cache.hard_max_regions(1));
         let other = world.spawn(|world| world.request(0..1, Mode::Cached));
         let results = [world.request(2..3, Mode::Cached), other.join().unwrap()];
-        let errors: Vec<_> = results
-            .into_iter()
-            .filter_map(|result| Some(result.err()?.kind()))
-            .collect();
-        assert_eq!(
-            (errors, world.device.peak()),
-            (vec![ErrorKind::Exhausted], 1)
-        );
+        let errors: Vec<_> =
+            results.into_iter().filter_map(|result| Some(result.err()?.kind())).collect();
+        assert_eq!((errors, world.device.peak()), (vec![ErrorKind::Exhausted], 1));
         world.finish(0..1);
     });
 }

@@ -7,9 +7,7 @@ use pincache_loom_tests::{Pages, World, check, check_large, region};
 const WITH_USERFAULTFD: [Rung; 2] = [Rung::HooksAndUserfaultfd, Rung::Userfaultfd];
 
 fn hooked_unmap(world: &World, pages: Pages) {
-    world
-        .observer()
-        .unmapping(region(pages.clone()), || world.memory.unmap(pages));
+    world.observer().unmapping(region(pages.clone()), || world.memory.unmap(pages));
 }
 
 /// Maps `pages` by a raw system call, if they are free.
@@ -80,10 +78,7 @@ fn a_merge_does_not_pin_pages_that_are_about_to_be_discarded() {
         let world = World::on(Rung::HooksAndUserfaultfd);
         world.touch(0..2);
         world.with_reader(|world| {
-            world.race(
-                |world| world.touch(1..3),
-                |world| world.memory.discard(0..1),
-            )
+            world.race(|world| world.touch(1..3), |world| world.memory.discard(0..1))
         });
         world.note_replaced(0..1);
         world.finish(0..1);
@@ -98,9 +93,7 @@ fn a_request_during_a_hooked_discard_leaves_nothing_stale() {
         world.race(
             |world| world.touch(0..1),
             |world| {
-                world
-                    .observer()
-                    .discarding(region(0..1), || world.memory.swap(0..1));
+                world.observer().discarding(region(0..1), || world.memory.swap(0..1));
                 world.note_replaced(0..1);
             },
         );
@@ -115,9 +108,7 @@ fn a_raw_map_after_a_hooked_unmap_is_never_stale() {
         world.warm(0..1);
         let reuse = |world: &World| raw_map(world, 0..1).then(|| world.touch(0..1));
         world.race(reuse, |world| {
-            world
-                .observer()
-                .unmapping(region(0..1), || world.memory.unmap(0..1))
+            world.observer().unmapping(region(0..1), || world.memory.unmap(0..1))
         });
         raw_map(&world, 0..1);
         world.finish(0..1);
@@ -126,10 +117,8 @@ fn a_raw_map_after_a_hooked_unmap_is_never_stale() {
 
 #[test]
 fn a_mapping_learned_during_an_unmap_is_not_believed_to_cover_the_hole() {
-    let unmaps: [fn(&World); 2] = [
-        |world| world.memory.unmap(1..2),
-        |world| hooked_unmap(world, 1..2),
-    ];
+    let unmaps: [fn(&World); 2] =
+        [|world| world.memory.unmap(1..2), |world| hooked_unmap(world, 1..2)];
     for unmap in unmaps {
         check_large(move || {
             let world = World::on(Rung::HooksAndUserfaultfd);
@@ -147,9 +136,7 @@ fn a_mapping_learned_while_a_hook_unwatches_is_not_believed_to_be_watched() {
         let world = World::on(Rung::Userfaultfd);
         world.touch(2..3);
         // Leaves only a hint, so that the next miss learns the mapping again.
-        world
-            .observer()
-            .unmapping(region(7..8), || world.memory.unmap(7..8));
+        world.observer().unmapping(region(7..8), || world.memory.unmap(7..8));
         world.with_reader(|world| {
             let learner = world.spawn(|world| world.touch(0..1));
             world.observer().unmapping(region(1..2), || {
@@ -170,14 +157,8 @@ fn a_miss_that_trusted_stale_knowledge_is_invalidated_by_the_late_event() {
         world.touch(0..1);
         let reuse = |world: &World| world.memory.try_map(1..2).then(|| world.touch(1..2));
         world.with_reader(|world| _ = world.race(reuse, |world| world.memory.unmap(1..2)));
-        let cached = world
-            .cache
-            .find(region(1..2), pincache::Access::LOCAL_READ)
-            .is_some();
-        assert!(
-            !cached || world.memory.is_watched(1),
-            "an unwatched page was cached"
-        );
+        let cached = world.cache.find(region(1..2), pincache::Access::LOCAL_READ).is_some();
+        assert!(!cached || world.memory.is_watched(1), "an unwatched page was cached");
         world.finish(0..1);
     });
 }

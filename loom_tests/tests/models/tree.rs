@@ -40,14 +40,8 @@ fn two_hooks_push_at_once_and_each_entry_is_collected_once() {
         let world = World::plain();
         world.touch(0..1);
         world.touch(1..2);
-        world.race(
-            |world| world.replace(0..2),
-            |world| world.cache.invalidate(region(0..2)),
-        );
-        assert_eq!(
-            (world.cache.collect(), world.cache.stats().invalidations),
-            (2, 2)
-        );
+        world.race(|world| world.replace(0..2), |world| world.cache.invalidate(region(0..2)));
+        assert_eq!((world.cache.collect(), world.cache.stats().invalidations), (2, 2));
         world.finish(0..2);
     });
 }
@@ -80,11 +74,7 @@ fn an_entry_is_not_reused_while_it_is_on_the_gc_stack() {
         world.cache.collect();
         // Without its source there was no merge, and the one attempt failed.
         if let Ok(held) = held {
-            assert_eq!(
-                world.hold(1..3).key(),
-                held.key(),
-                "the new entry was collected"
-            );
+            assert_eq!(world.hold(1..3).key(), held.key(), "the new entry was collected");
         }
         world.finish(0..1);
     });

@@ -28,30 +28,17 @@ impl LateUnpins {
     /// `None` on a kernel that unpins at once.
     pub(super) fn for_this_kernel() -> Option<Self> {
         let system = uname().ok()?;
-        let mut numbers = system
-            .release()
-            .to_str()?
-            .split(['.', '-'])
-            .map(str::parse::<u32>);
+        let mut numbers = system.release().to_str()?.split(['.', '-']).map(str::parse::<u32>);
         let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        (version < (6, 4)).then(|| Self {
-            turn: Mutex::new(()),
-            pending: Mutex::new((0, Instant::now())),
-        })
+        (version < (6, 4))
+            .then(|| Self { turn: Mutex::new(()), pending: Mutex::new((0, Instant::now())) })
     }
 
     pub(super) fn note_unpin(&self, len: usize) {
         let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
         let (bytes, due) = *pending;
         let now = Instant::now();
-        *pending = (
-            if now < due {
-                bytes.saturating_add(len)
-            } else {
-                len
-            },
-            now + DELAY,
-        );
+        *pending = (if now < due { bytes.saturating_add(len) } else { len }, now + DELAY);
     }
 
     /// Calls `pin` until it stops giving ENOMEM, or nothing more is about to be released.
@@ -89,11 +76,7 @@ mod tests {
         let tries = Cell::new(0);
         let result = late_unpins.pin_patiently(800, || {
             tries.set(tries.get() + 1);
-            if tries.get() > 2 {
-                Ok(())
-            } else {
-                Err(io::Error::from_raw_os_error(errno))
-            }
+            if tries.get() > 2 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)) }
         });
         assert_eq!(result.is_ok(), tries.get() == 3);
         tries.get()

@@ -59,15 +59,8 @@ impl Grant {
         if !record.access.contains(right) {
             return Err(Refusal::Denied);
         }
-        let span = record
-            .layout
-            .span(address, len)
-            .ok_or(Refusal::OutOfBounds)?;
-        Ok(Self {
-            usage,
-            span,
-            operation,
-        })
+        let span = record.layout.span(address, len).ok_or(Refusal::OutOfBounds)?;
+        Ok(Self { usage, span, operation })
     }
 
     /// The local memory in order, for `readv`, `writev` and the like. No segment is empty.
@@ -88,13 +81,7 @@ impl Grant {
         for segment in self.segments() {
             let to = reply[copied..][..segment.len()].as_mut_ptr();
             // SAFETY: `to` has the segment's length, and the caller vouches for the segment.
-            unsafe {
-                ptr::copy(
-                    ptr::with_exposed_provenance(segment.addr()),
-                    to,
-                    segment.len(),
-                )
-            };
+            unsafe { ptr::copy(ptr::with_exposed_provenance(segment.addr()), to, segment.len()) };
             copied += segment.len();
         }
         Ok(())
@@ -115,11 +102,7 @@ impl Grant {
             let from = payload[copied..][..segment.len()].as_ptr();
             // SAFETY: `from` has the segment's length, and the caller vouches for the segment.
             unsafe {
-                ptr::copy(
-                    from,
-                    ptr::with_exposed_provenance_mut(segment.addr()),
-                    segment.len(),
-                )
+                ptr::copy(from, ptr::with_exposed_provenance_mut(segment.addr()), segment.len())
             };
             copied += segment.len();
         }

@@ -55,10 +55,7 @@ impl Removal {
 
     /// Waits for at most `timeout`, and tells whether the removal is done. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        let waited = self
-            .0
-            .unused
-            .wait_timeout_while(self.0.uses(), timeout, |uses| *uses > 0);
+        let waited = self.0.unused.wait_timeout_while(self.0.uses(), timeout, |uses| *uses > 0);
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 }
@@ -70,14 +67,7 @@ impl Record {
         access: Access,
         liveness: Option<Liveness>,
     ) -> Self {
-        Self {
-            value,
-            layout,
-            access,
-            liveness,
-            uses: Mutex::new(0),
-            unused: Condvar::new(),
-        }
+        Self { value, layout, access, liveness, uses: Mutex::new(0), unused: Condvar::new() }
     }
 
     /// `None` if the cache's entry has lost its pages. The record must still be in its table, or
@@ -88,10 +78,7 @@ impl Record {
             None => None,
         };
         *self.uses() += 1;
-        Some(Usage {
-            record: self.clone(),
-            _hold: hold,
-        })
+        Some(Usage { record: self.clone(), _hold: hold })
     }
 
     fn uses(&self) -> MutexGuard<'_, usize> {
@@ -112,16 +99,12 @@ impl Drop for Usage {
 /// Leaves the value out, since it is a secret.
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Key")
-            .field("access", &self.0.access)
-            .finish_non_exhaustive()
+        f.debug_struct("Key").field("access", &self.0.access).finish_non_exhaustive()
     }
 }
 
 impl fmt::Debug for Removal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Removal")
-            .field("grants", &*self.0.uses())
-            .finish()
+        f.debug_struct("Removal").field("grants", &*self.0.uses()).finish()
     }
 }

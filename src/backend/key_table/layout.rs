@@ -27,19 +27,12 @@ pub(super) struct Layout {
 impl Layout {
     pub(super) fn new(buffers: &[Region], addressing: Addressing) -> io::Result<Self> {
         let invalid = |why| io::Error::new(io::ErrorKind::InvalidInput, why);
-        let first = buffers
-            .first()
-            .ok_or_else(|| invalid("a key needs at least one buffer"))?;
+        let first = buffers.first().ok_or_else(|| invalid("a key needs at least one buffer"))?;
         if buffers.iter().any(|buffer| buffer.is_empty()) {
             return Err(invalid("a key's buffers must not be empty"));
         }
-        if buffers
-            .iter()
-            .any(|buffer| buffer.addr().checked_add(buffer.len()).is_none())
-        {
-            return Err(invalid(
-                "a buffer wraps around the end of the address space",
-            ));
+        if buffers.iter().any(|buffer| buffer.addr().checked_add(buffer.len()).is_none()) {
+            return Err(invalid("a buffer wraps around the end of the address space"));
         }
         let base = match addressing {
             Addressing::VirtualAddress => first.addr(),
@@ -49,11 +42,7 @@ impl Layout {
             .iter()
             .try_fold(base, |end, buffer| end.checked_add(buffer.len()))
             .ok_or_else(|| invalid("the buffers together are too long to address"))?;
-        Ok(Self {
-            buffers: buffers.into(),
-            base: base as u64,
-            len: end - base,
-        })
+        Ok(Self { buffers: buffers.into(), base: base as u64, len: end - base })
     }
 
     /// The offsets that a peer's range stands for, if all of it is in bounds.

@@ -34,10 +34,7 @@ impl Coverage {
     }
 
     fn count_before(&self, addr: usize) -> usize {
-        self.0
-            .range(..addr)
-            .next_back()
-            .map_or(0, |(_, &count)| count)
+        self.0.range(..addr).next_back().map_or(0, |(_, &count)| count)
     }
 
     fn split_at_ends(&mut self, range: &Range<usize>) {

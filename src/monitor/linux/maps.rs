@@ -53,26 +53,15 @@ impl Maps {
     pub(super) fn open(page_size: usize) -> io::Result<Self> {
         let file = open_maps().map_err(io::Error::from_raw_os_error)?;
         let query = query(&file, 0).is_ok().then_some(file);
-        Ok(Self {
-            query,
-            program_data: program_data(page_size),
-        })
+        Ok(Self { query, program_data: program_data(page_size) })
     }
 
     pub(super) fn mapping_at(&self, addr: usize) -> Option<Mapping> {
-        let Area { region, kind, .. } = self
-            .area_from(addr)
-            .filter(|area| area.region.addr() <= addr)?;
+        let Area { region, kind, .. } =
+            self.area_from(addr).filter(|area| area.region.addr() <= addr)?;
         let is_program_data =
             kind == Kind::Shared && self.program_data.iter().any(|data| data.covers(region));
-        Some(Mapping {
-            region,
-            kind: if is_program_data {
-                Kind::ProgramData
-            } else {
-                kind
-            },
-        })
+        Some(Mapping { region, kind: if is_program_data { Kind::ProgramData } else { kind } })
     }
 
     /// The first mapping that ends after `addr`.
@@ -100,33 +89,19 @@ fn query(file: &Fd, addr: usize) -> Result<Area, i32> {
             query_flags: COVERING_OR_NEXT,
             query_addr: addr as u64,
             name_size: name_size as u32,
-            name_addr: if name_size == 0 {
-                0
-            } else {
-                raw::address_of(&mut name) as u64
-            },
+            name_addr: if name_size == 0 { 0 } else { raw::address_of(&mut name) as u64 },
             ..Query::default()
         };
         // SAFETY: this is the ioctl's structure, and `name` has the size that it gives.
         unsafe { file.ioctl(PROCMAP_QUERY, &mut query) }.map(|_| query)
     };
     // A name that is too long to fit is none of those that matter.
-    let found = ask(TEXT_LEN).or_else(|error| {
-        if error == libc::ENAMETOOLONG {
-            ask(0)
-        } else {
-            Err(error)
-        }
-    })?;
+    let found = ask(TEXT_LEN)
+        .or_else(|error| if error == libc::ENAMETOOLONG { ask(0) } else { Err(error) })?;
     let name = &name[..(found.name_size as usize).saturating_sub(1).min(TEXT_LEN)];
     Ok(Area {
         region: Region::between(found.start as usize, found.end as usize),
-        kind: classify(
-            found.flags & READABLE != 0,
-            found.flags & SHARED != 0,
-            found.inode,
-            name,
-        ),
+        kind: classify(found.flags & READABLE != 0, found.flags & SHARED != 0, found.inode, name),
         offset: found.offset as usize,
         inode: found.inode,
     })
@@ -186,12 +161,7 @@ fn parse_line(line: &[u8]) -> Option<Area> {
     let name = fields.next().unwrap_or_default().trim_ascii_start();
     Some(Area {
         region: Region::between(start as usize, end as usize),
-        kind: classify(
-            permissions.starts_with(b"r"),
-            permissions.ends_with(b"s"),
-            inode,
-            name,
-        ),
+        kind: classify(permissions.starts_with(b"r"), permissions.ends_with(b"s"), inode, name),
         offset: offset as usize,
         inode,
     })
@@ -205,11 +175,7 @@ pub(super) fn is_crowded() -> bool {
     let mut left: usize = allowed.unwrap_or(65530).min(65530) / 2;
     for_each_line(|_| {
         left = left.saturating_sub(1);
-        if left == 0 {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
+        if left == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })
     .is_some()
 }
@@ -217,12 +183,8 @@ pub(super) fn is_crowded() -> bool {
 /// The executable's writable segments, in whole pages.
 fn program_data(page_size: usize) -> Vec<Region> {
     // SAFETY: getauxval only reads.
-    let (first, count) = unsafe {
-        (
-            libc::getauxval(libc::AT_PHDR),
-            libc::getauxval(libc::AT_PHNUM),
-        )
-    };
+    let (first, count) =
+        unsafe { (libc::getauxval(libc::AT_PHDR), libc::getauxval(libc::AT_PHNUM)) };
     if first == 0 {
         return Vec::new();
     }
@@ -235,10 +197,7 @@ fn program_data(page_size: usize) -> Vec<Region> {
         .iter()
         .filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W != 0)
         .map(|header| {
-            Region::new(
-                load_bias.wrapping_add(header.p_vaddr) as usize,
-                header.p_memsz as usize,
-            )
+            Region::new(load_bias.wrapping_add(header.p_vaddr) as usize, header.p_memsz as usize)
         })
         .filter_map(|segment| segment.whole_pages(page_size))
         .collect()
@@ -252,10 +211,7 @@ mod tests {
     fn lines_are_classified() {
         for (rest, kind) in [
             ("rw-p 00000000 00:00 0 ", Kind::Private),
-            (
-                "rw-p 00000000 00:00 0                          [heap]",
-                Kind::Private,
-            ),
+            ("rw-p 00000000 00:00 0                          [heap]", Kind::Private),
             (
                 "rw-p 00000000 00:0f 4711                       /anon_hugepage (deleted)",
                 Kind::Private,
@@ -264,10 +220,7 @@ mod tests {
                 "rw-s 00000000 00:0f 4711                       /anon_hugepage (deleted)",
                 Kind::Shared,
             ),
-            (
-                "rw-p 00001000 fe:00 12                         /a file",
-                Kind::Shared,
-            ),
+            ("rw-p 00001000 fe:00 12                         /a file", Kind::Shared),
             (
                 "rw-s 00000000 00:01 0                          /SYSV00000000 (deleted)",
                 Kind::SystemV,
@@ -275,11 +228,7 @@ mod tests {
             ("---p 00000000 00:00 0", Kind::Reserved),
         ] {
             let area = parse_line(format!("7f00-9f00 {rest}").as_bytes()).unwrap();
-            assert_eq!(
-                (area.region, area.kind),
-                (Region::new(0x7f00, 0x2000), kind),
-                "{rest}"
-            );
+            assert_eq!((area.region, area.kind), (Region::new(0x7f00, 0x2000), kind), "{rest}");
         }
     }
 

@@ -94,10 +94,7 @@ impl Kernel for Linux {
     fn has_hole(&self, pages: Region) -> bool {
         // SAFETY: an asynchronous msync only checks that the range is mapped.
         let checked = unsafe {
-            raw::call(
-                libc::SYS_msync,
-                [pages.addr(), pages.len(), libc::MS_ASYNC as usize],
-            )
+            raw::call(libc::SYS_msync, [pages.addr(), pages.len(), libc::MS_ASYNC as usize])
         };
         checked == Err(libc::ENOMEM)
     }
@@ -110,9 +107,7 @@ impl Kernel for Linux {
     }
 
     fn watch(&self, pages: Region) -> bool {
-        self.userfaultfd
-            .get()
-            .is_some_and(|userfaultfd| userfaultfd.watch(pages).is_ok())
+        self.userfaultfd.get().is_some_and(|userfaultfd| userfaultfd.watch(pages).is_ok())
     }
 
     fn unwatch(&self, pages: Region) {
@@ -122,28 +117,18 @@ impl Kernel for Linux {
     }
 
     fn has_unread_event(&self) -> bool {
-        self.userfaultfd
-            .get()
-            .is_none_or(userfaultfd::Userfaultfd::has_unread_event)
+        self.userfaultfd.get().is_none_or(userfaultfd::Userfaultfd::has_unread_event)
     }
 
     fn counts_events(&self) -> bool {
-        self.userfaultfd
-            .get()
-            .is_some_and(|userfaultfd| userfaultfd.counts_events)
+        self.userfaultfd.get().is_some_and(|userfaultfd| userfaultfd.counts_events)
     }
 
     fn hooks_are_intact(&self) -> bool {
-        hooks::sentinels()
-            .iter()
-            .fold(0, |changed, sentinel| changed | sentinel.difference())
-            == 0
+        hooks::sentinels().iter().fold(0, |changed, sentinel| changed | sentinel.difference()) == 0
     }
 
     fn sentinels(&self) -> [Sentinel; 2] {
-        hooks::sentinels()
-            .first_chunk()
-            .copied()
-            .unwrap_or([Sentinel::NONE; 2])
+        hooks::sentinels().first_chunk().copied().unwrap_or([Sentinel::NONE; 2])
     }
 }

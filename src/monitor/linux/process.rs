@@ -57,10 +57,7 @@ impl Process {
                 // SAFETY: the handler is async-signal-safe. If it cannot be added, the wipe remains.
                 unsafe { libc::pthread_atfork(None, None, Some(disown_in_child)) };
             }
-            if CURRENT
-                .compare_exchange(inherited, process, AcqRel, Acquire)
-                .is_err()
-            {
+            if CURRENT.compare_exchange(inherited, process, AcqRel, Acquire).is_err() {
                 // SAFETY: another thread came first, so nobody has seen this one.
                 drop(unsafe { Box::from_raw(process) });
             }
@@ -87,14 +84,9 @@ impl Process {
         if verdicts.hooks.is_none() {
             hooks::install(&functions, self.page_size)?;
         }
-        let verdict = verdicts
-            .hooks
-            .get_or_insert_with(|| self.enable(HOOKS, self_test::hooks(self)));
-        self.still_works(
-            HOOKS,
-            verdict,
-            "another library has patched libc over the hooks",
-        )
+        let verdict =
+            verdicts.hooks.get_or_insert_with(|| self.enable(HOOKS, self_test::hooks(self)));
+        self.still_works(HOOKS, verdict, "another library has patched libc over the hooks")
     }
 
     pub(super) fn start_userfaultfd(&'static self) -> Result<(), String> {
@@ -126,11 +118,7 @@ impl Process {
         lost: &str,
     ) -> Result<(), String> {
         verdict.clone()?;
-        if self.observer.working() & monitor == 0 {
-            Err(lost.to_owned())
-        } else {
-            Ok(())
-        }
+        if self.observer.working() & monitor == 0 { Err(lost.to_owned()) } else { Ok(()) }
     }
 }
 

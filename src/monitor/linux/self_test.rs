@@ -32,31 +32,18 @@ impl Listener for Probe {
 impl Probe {
     /// The test unmaps the page.
     fn new(process: &Process, listening_for: Change) -> Result<(Arc<Self>, Subscription), String> {
-        let args = [
-            0,
-            process.page_size,
-            READ_WRITE as usize,
-            PRIVATE as usize,
-            usize::MAX,
-        ];
+        let args = [0, process.page_size, READ_WRITE as usize, PRIVATE as usize, usize::MAX];
         // SAFETY: a new anonymous mapping.
         let addr =
             unsafe { raw::call(libc::SYS_mmap, args) }.map_err(|error| failed("mmap", error))?;
         let page = Region::new(addr, process.page_size);
-        let probe = Arc::new(Self {
-            page,
-            listening_for,
-            heard: AtomicBool::new(false),
-        });
+        let probe = Arc::new(Self { page, listening_for, heard: AtomicBool::new(false) });
         Ok((probe.clone(), process.observer.listeners.subscribe(probe)))
     }
 }
 
 fn failed(call: &str, errno: i32) -> String {
-    format!(
-        "{call} failed in the self-test: {}",
-        io::Error::from_raw_os_error(errno)
-    )
+    format!("{call} failed in the self-test: {}", io::Error::from_raw_os_error(errno))
 }
 
 /// Calls libc as the program does, through whatever interposes on it.
@@ -67,18 +54,12 @@ pub(super) fn hooks(process: &Process) -> Result<(), String> {
     // SAFETY: each call acts on the probe's page alone, which only the last one gives up.
     let calls: [(&str, &dyn Fn()); 5] = unsafe {
         [
-            ("mmap", &|| {
-                _ = libc::mmap(page, len, READ_WRITE, PRIVATE | libc::MAP_FIXED, -1, 0)
-            }),
-            ("madvise", &|| {
-                _ = libc::madvise(page, len, libc::MADV_DONTNEED)
-            }),
+            ("mmap", &|| _ = libc::mmap(page, len, READ_WRITE, PRIVATE | libc::MAP_FIXED, -1, 0)),
+            ("madvise", &|| _ = libc::madvise(page, len, libc::MADV_DONTNEED)),
             ("syscall", &|| {
                 _ = libc::syscall(libc::SYS_madvise, page, len, libc::MADV_DONTNEED as usize)
             }),
-            ("mremap", &|| {
-                _ = libc::mremap(page, len, len, libc::MREMAP_MAYMOVE)
-            }),
+            ("mremap", &|| _ = libc::mremap(page, len, len, libc::MREMAP_MAYMOVE)),
             ("munmap", &|| _ = libc::munmap(page, len)),
         ]
     };
@@ -93,12 +74,7 @@ pub(super) fn hooks(process: &Process) -> Result<(), String> {
 }
 
 pub(super) fn userfaultfd(process: &Process) -> Result<(), String> {
-    let userfaultfd = process
-        .observer
-        .kernel
-        .userfaultfd
-        .get()
-        .ok_or("it is not open")?;
+    let userfaultfd = process.observer.kernel.userfaultfd.get().ok_or("it is not open")?;
     let (probe, _subscription) = Probe::new(process, Change::Certain)?;
     let quiet_before = !userfaultfd.has_unread_event();
     let watched = userfaultfd.watch(probe.page);

@@ -47,10 +47,7 @@ impl Message {
     fn events(self) -> impl Iterator<Item = Event> {
         let [first, second, len] = self.args;
         let events = match self.event {
-            EVENT_REMOVE => [
-                Some(Event::Discarding(Region::between(first, second))),
-                None,
-            ],
+            EVENT_REMOVE => [Some(Event::Discarding(Region::between(first, second))), None],
             EVENT_UNMAP => [Some(Event::Unmapped(Region::between(first, second))), None],
             EVENT_REMAP => {
                 [first, second].map(|addr| Some(Event::Unmapped(Region::new(addr, len))))
@@ -93,12 +90,7 @@ impl Userfaultfd {
     }
 
     pub(super) fn watch(&self, pages: Region) -> Result<usize, i32> {
-        let mut register = [
-            pages.addr() as u64,
-            pages.len() as u64,
-            MODE_WRITE_PROTECT,
-            0,
-        ];
+        let mut register = [pages.addr() as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
         // SAFETY: `struct uffdio_register`.
         unsafe { self.fd.ioctl(UFFDIO_REGISTER, &mut register) }
     }
@@ -106,10 +98,7 @@ impl Userfaultfd {
     /// A failure only means that the unmap that follows is reported twice.
     pub(super) fn unwatch(&self, pages: Region) {
         // SAFETY: `struct uffdio_range`.
-        let _ = unsafe {
-            self.fd
-                .ioctl(UFFDIO_UNREGISTER, &mut [pages.addr(), pages.len()])
-        };
+        let _ = unsafe { self.fd.ioctl(UFFDIO_UNREGISTER, &mut [pages.addr(), pages.len()]) };
     }
 
     /// The kernel refuses an empty range with `EINVAL`, but while an event is outstanding it says
@@ -121,11 +110,7 @@ impl Userfaultfd {
 
     /// Sleeps until there is an event. False means that the descriptor is no longer usable.
     fn await_event(&self) -> bool {
-        let mut poll = libc::pollfd {
-            fd: self.fd.0 as i32,
-            events: libc::POLLIN,
-            revents: 0,
-        };
+        let mut poll = libc::pollfd { fd: self.fd.0 as i32, events: libc::POLLIN, revents: 0 };
         // SAFETY: one `pollfd`, and no timeout or mask.
         match unsafe { raw::call(libc::SYS_ppoll, [raw::address_of(&mut poll), 1]) } {
             Ok(_) => poll.revents == libc::POLLIN,
@@ -194,9 +179,7 @@ pub(super) fn start_reader(observer: &'static Observer<Linux>) -> io::Result<()>
 /// False means that the descriptor is no longer usable.
 fn read_once(observer: &Observer<Linux>, userfaultfd: &Userfaultfd) -> bool {
     if !userfaultfd.has_shown_unread_event.load(Relaxed) {
-        userfaultfd
-            .has_shown_unread_event
-            .store(userfaultfd.has_unread_event(), Relaxed);
+        userfaultfd.has_shown_unread_event.store(userfaultfd.has_unread_event(), Relaxed);
     }
     let mut usable = true;
     observer.read_events(|| {

@@ -28,11 +28,7 @@ impl fmt::Display for Port {
             (Some(port), Some(link_layer), Some(state)) => {
                 write!(f, "port {port}, {link_layer}, {state}")
             }
-            _ => write!(
-                f,
-                "cannot be opened: {}",
-                self.error.as_deref().unwrap_or_default()
-            ),
+            _ => write!(f, "cannot be opened: {}", self.error.as_deref().unwrap_or_default()),
         }
     }
 }
@@ -45,8 +41,8 @@ pub fn ports() -> Vec<Port> {
     let mut ports = Vec::new();
     for (device, context) in open_devices(verbs) {
         match context {
-            Ok(context) => ports.extend(query_ports(verbs, &context).map(
-                |(number, attributes)| Port {
+            Ok(context) => {
+                ports.extend(query_ports(verbs, &context).map(|(number, attributes)| Port {
                     device: device.clone(),
                     port: Some(number),
                     link_layer: Some(if is_ethernet(&attributes) {
@@ -57,17 +53,11 @@ pub fn ports() -> Vec<Port> {
                     // SAFETY: it returns a static string for any value.
                     state: Some(unsafe { text((verbs.ibv_port_state_str)(attributes.state)) }),
                     error: None,
-                },
-            )),
+                }))
+            }
             Err(error) => {
                 let error = Some(error.to_string());
-                ports.push(Port {
-                    device,
-                    port: None,
-                    link_layer: None,
-                    state: None,
-                    error,
-                });
+                ports.push(Port { device, port: None, link_layer: None, state: None, error });
             }
         }
     }
@@ -128,11 +118,7 @@ impl Domain {
         let (port_num, port) = query_ports(verbs, &context)
             .find(|(_, port)| port.state == IBV_PORT_ACTIVE)
             .context("has no active port")?;
-        let mut path = ibv_ah_attr {
-            port_num,
-            dlid: port.lid,
-            ..Default::default()
-        };
+        let mut path = ibv_ah_attr { port_num, dlid: port.lid, ..Default::default() };
         if is_ethernet(&port) {
             path.is_global = 1;
             path.grh = own_route(verbs, &context, port_num, &port).context("has no address")?;
@@ -140,13 +126,7 @@ impl Domain {
         // SAFETY: the context is open.
         let pd = created(unsafe { (verbs.ibv_alloc_pd)(context.as_ptr()) })
             .context("refuses a protection domain")?;
-        Ok(Self {
-            verbs,
-            context,
-            pd,
-            path,
-            mtu: port.active_mtu,
-        })
+        Ok(Self { verbs, context, pd, path, mtu: port.active_mtu })
     }
 }
 
@@ -161,15 +141,9 @@ fn open_devices(verbs: &Functions) -> Vec<(String, io::Result<Owned<ibv_context>
         }
         let open = |&device| {
             let name = text((verbs.ibv_get_device_name)(device));
-            (
-                name,
-                Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device),
-            )
+            (name, Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device))
         };
-        let devices = slice::from_raw_parts(list, count as usize)
-            .iter()
-            .map(open)
-            .collect();
+        let devices = slice::from_raw_parts(list, count as usize).iter().map(open).collect();
         (verbs.ibv_free_device_list)(list);
         devices
     }
@@ -199,21 +173,13 @@ fn own_route(
     port_num: u8,
     port: &ibv_port_attr,
 ) -> Option<ibv_global_route> {
-    let routes = (0..port.gid_tbl_len)
-        .zip(0..=u8::MAX)
-        .filter_map(|(index, sgid_index)| {
-            let mut dgid = ibv_gid::default();
-            // SAFETY: the context is open.
-            let result =
-                unsafe { (verbs.ibv_query_gid)(context.as_ptr(), port_num, index, &mut dgid) };
-            let route = ibv_global_route {
-                dgid,
-                sgid_index,
-                hop_limit: 1,
-                ..Default::default()
-            };
-            (result == 0 && dgid.raw != [0; 16]).then_some(route)
-        });
+    let routes = (0..port.gid_tbl_len).zip(0..=u8::MAX).filter_map(|(index, sgid_index)| {
+        let mut dgid = ibv_gid::default();
+        // SAFETY: the context is open.
+        let result = unsafe { (verbs.ibv_query_gid)(context.as_ptr(), port_num, index, &mut dgid) };
+        let route = ibv_global_route { dgid, sgid_index, hop_limit: 1, ..Default::default() };
+        (result == 0 && dgid.raw != [0; 16]).then_some(route)
+    });
     routes.max_by_key(|route| Ipv6Addr::from(route.dgid.raw).to_ipv4_mapped().is_some())
 }
 
@@ -221,7 +187,5 @@ fn own_route(
 /// `string` must point to a C string.
 pub(super) unsafe fn text(string: *const c_char) -> String {
     // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(string) }
-        .to_string_lossy()
-        .into_owned()
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }

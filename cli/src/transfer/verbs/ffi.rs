@@ -231,28 +231,17 @@ functions! {
 
 pub fn functions() -> Result<&'static Functions> {
     static LOADED: OnceLock<Result<Functions, libloading::Error>> = OnceLock::new();
-    LOADED
-        .get_or_init(load)
-        .as_ref()
-        .map_err(|error| anyhow!("cannot load libibverbs: {error}"))
+    LOADED.get_or_init(load).as_ref().map_err(|error| anyhow!("cannot load libibverbs: {error}"))
 }
 
 /// Checks the result of a call that returns an errno value.
 pub fn check(errno: c_int) -> io::Result<()> {
-    if errno == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::from_raw_os_error(errno))
-    }
+    if errno == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)) }
 }
 
 /// Checks the result of a call that returns null and sets errno.
 pub fn created<T>(object: *mut T) -> io::Result<*mut T> {
-    if object.is_null() {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(object)
-    }
+    if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
 }
 
 /// An object of libibverbs that is destroyed on drop.
@@ -273,10 +262,7 @@ impl<T> Owned<T> {
         object: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
-        Ok(Self {
-            object: created(object)?,
-            destroy,
-        })
+        Ok(Self { object: created(object)?, destroy })
     }
 
     pub fn as_ptr(&self) -> *mut T {

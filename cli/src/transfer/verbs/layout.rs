@@ -32,23 +32,14 @@ macro_rules! constants {
 
 fn header_agrees(claims: impl IntoIterator<Item = String>, complaints: Stdio) -> bool {
     let mut compiler = Command::new("cc")
-        .args([
-            "-fsyntax-only",
-            "-include",
-            "infiniband/verbs.h",
-            "-xc",
-            "-",
-        ])
+        .args(["-fsyntax-only", "-include", "infiniband/verbs.h", "-xc", "-"])
         .stdin(Stdio::piped())
         .stderr(complaints)
         .spawn()
         .unwrap();
     for claim in claims {
-        writeln!(
-            compiler.stdin.as_ref().unwrap(),
-            "_Static_assert({claim}, \"{claim}\");"
-        )
-        .unwrap();
+        writeln!(compiler.stdin.as_ref().unwrap(), "_Static_assert({claim}, \"{claim}\");")
+            .unwrap();
     }
     compiler.wait().unwrap().success()
 }
@@ -56,10 +47,7 @@ fn header_agrees(claims: impl IntoIterator<Item = String>, complaints: Stdio) ->
 #[test]
 fn declarations_match_the_header() {
     if !Path::new("/usr/include/infiniband/verbs.h").exists() {
-        assert!(
-            std::env::var("CI").as_deref() != Ok("true"),
-            "CI must install libibverbs-dev"
-        );
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must install libibverbs-dev");
         // Unlike `eprintln!`, this is not swallowed by the test harness.
         let notice = b"skipped: infiniband/verbs.h is not installed\n";
         std::io::stderr().write_all(notice).unwrap();
@@ -79,14 +67,7 @@ fn declarations_match_the_header() {
         ibv_send_wr { sg_list, num_sge, opcode, remote_addr as "wr.rdma.remote_addr", rkey as "wr.rdma.rkey" }
         ibv_wc { status }
     };
-    let sizes = sizes!(
-        ibv_port_attr,
-        ibv_qp_init_attr,
-        ibv_qp_attr,
-        ibv_sge,
-        ibv_send_wr,
-        ibv_wc
-    );
+    let sizes = sizes!(ibv_port_attr, ibv_qp_init_attr, ibv_qp_attr, ibv_sge, ibv_send_wr, ibv_wc);
     let constants = constants! {
         IBV_PORT_ACTIVE IBV_LINK_LAYER_ETHERNET IBV_ACCESS_REMOTE_WRITE IBV_QPT_RC
         IBV_QPS_INIT IBV_QPS_RTR IBV_QPS_RTS IBV_WR_RDMA_WRITE IBV_WC_SUCCESS
@@ -94,14 +75,8 @@ fn declarations_match_the_header() {
         IBV_QP_TIMEOUT IBV_QP_RETRY_CNT IBV_QP_RNR_RETRY IBV_QP_RQ_PSN IBV_QP_MAX_QP_RD_ATOMIC
         IBV_QP_MIN_RNR_TIMER IBV_QP_SQ_PSN IBV_QP_MAX_DEST_RD_ATOMIC IBV_QP_DEST_QPN
     };
-    assert!(header_agrees(
-        offsets.into_iter().chain(sizes).chain(constants),
-        Stdio::inherit()
-    ));
+    assert!(header_agrees(offsets.into_iter().chain(sizes).chain(constants), Stdio::inherit()));
 
     let misplaced = offsets! { ibv_mr { lkey as "rkey" } };
-    assert!(
-        !header_agrees(misplaced, Stdio::null()),
-        "the control must be refused"
-    );
+    assert!(!header_agrees(misplaced, Stdio::null()), "the control must be refused");
 }

@@ -69,17 +69,11 @@ impl Link {
     /// Writes `bytes` to the pages that `rkey` holds for the addresses of `destination`.
     pub fn write(&mut self, bytes: &[u8], destination: &mut [u8], rkey: u32) -> io::Result<()> {
         assert_eq!(bytes.len(), destination.len());
-        for (piece, place) in bytes
-            .chunks(OUTBOX_BYTES)
-            .zip(destination.chunks_mut(OUTBOX_BYTES))
-        {
+        for (piece, place) in bytes.chunks(OUTBOX_BYTES).zip(destination.chunks_mut(OUTBOX_BYTES)) {
             self.outbox[..piece.len()].copy_from_slice(piece);
             let lkey = self.outbox_key.fields().lkey;
-            let source = ibv_sge {
-                addr: self.outbox.as_ptr() as u64,
-                length: piece.len() as u32,
-                lkey,
-            };
+            let source =
+                ibv_sge { addr: self.outbox.as_ptr() as u64, length: piece.len() as u32, lkey };
             let mut request = ibv_send_wr {
                 opcode: IBV_WR_RDMA_WRITE,
                 sg_list: &raw const source as usize,
@@ -137,11 +131,9 @@ impl Link {
             | IBV_QP_TIMEOUT
             | IBV_QP_RETRY_CNT
             | IBV_QP_RNR_RETRY;
-        for (state, mask) in [
-            (IBV_QPS_INIT, place),
-            (IBV_QPS_RTR, route | receiving),
-            (IBV_QPS_RTS, sending),
-        ] {
+        for (state, mask) in
+            [(IBV_QPS_INIT, place), (IBV_QPS_RTR, route | receiving), (IBV_QPS_RTS, sending)]
+        {
             attributes.qp_state = state;
             let modify = self.domain.verbs.ibv_modify_qp;
             // SAFETY: the queue pair is live.

@@ -22,37 +22,23 @@ const BRANCH: u32 = 0x1400_0000;
 const NUMBER_FROM_ARGUMENT: u32 = 0x2a00_03e8;
 
 fn words(code: &[u8]) -> impl Iterator<Item = u32> {
-    code.as_chunks()
-        .0
-        .iter()
-        .map(|bytes| u32::from_le_bytes(*bytes))
+    code.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes))
 }
 
 /// The ways in which other libraries and debuggers take over a function: `b`, `brk`, or an early `br`.
 pub(super) fn begins_with_jump(code: &[u8]) -> bool {
-    let first = words(code)
-        .find(|word| ![NOP, BTI_C].contains(word))
-        .unwrap_or(BRANCH);
+    let first = words(code).find(|word| ![NOP, BTI_C].contains(word)).unwrap_or(BRANCH);
     first & 0xfc00_0000 == BRANCH
         || first & 0xffe0_001f == 0xd420_0000
-        || words(code)
-            .take(6)
-            .any(|word| word & 0xffff_fc1f == 0xd61f_0000)
+        || words(code).take(6).any(|word| word & 0xffff_fc1f == 0xd61f_0000)
 }
 
 /// Each `svc` after the instruction that loads the expected number.
 pub(super) fn sites(code: &[u8], number: Option<c_long>) -> Vec<usize> {
     // `mov x8, #number`
-    let load = number.map_or(NUMBER_FROM_ARGUMENT, |number| {
-        0xd280_0008 | (number as u32) << 5
-    });
-    let after_load = words(code)
-        .enumerate()
-        .skip_while(|(_, word)| *word != load);
-    after_load
-        .filter(|(_, word)| *word == SVC)
-        .map(|(index, _)| index * WORD)
-        .collect()
+    let load = number.map_or(NUMBER_FROM_ARGUMENT, |number| 0xd280_0008 | (number as u32) << 5);
+    let after_load = words(code).enumerate().skip_while(|(_, word)| *word != load);
+    after_load.filter(|(_, word)| *word == SVC).map(|(index, _)| index * WORD).collect()
 }
 
 pub(super) fn jump(from: usize, to: usize) -> Jump {
@@ -75,9 +61,8 @@ pub(super) fn stub(at: usize, site: usize, number: Option<c_long>) -> Vec<u8> {
     }
     let target = (trampoline as *const ()).addr();
     code.push(0xa9bf_7bf0); // stp x16, x30, [sp, #-16]!
-    for (quarter, opcode) in [0xd280_0010, 0xf2a0_0010, 0xf2c0_0010, 0xf2e0_0010]
-        .into_iter()
-        .enumerate()
+    for (quarter, opcode) in
+        [0xd280_0010, 0xf2a0_0010, 0xf2c0_0010, 0xf2e0_0010].into_iter().enumerate()
     {
         code.push(opcode | u32::from((target >> (16 * quarter)) as u16) << 5); // movz, movk: x16 = target
     }

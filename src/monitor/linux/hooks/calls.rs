@@ -108,10 +108,8 @@ impl Hook<'_> {
         let observer = &self.process.observer;
         let is_huge = |region: Region| (region.addr() | region.len()).is_multiple_of(HUGE_PAGE);
         if pages.addr().is_multiple_of(HUGE_PAGE)
-            && let Some(mapping) = observer
-                .kernel
-                .mapping_at(pages.addr())
-                .filter(|mapping| is_huge(mapping.region))
+            && let Some(mapping) =
+                observer.kernel.mapping_at(pages.addr()).filter(|mapping| is_huge(mapping.region))
         {
             observer.report_unmapped(
                 Region::between(pages.end(), mapping.region.end()),
@@ -130,25 +128,16 @@ impl Hook<'_> {
         let [addr, len, protection, flags, ..] = self.call.args;
         let has = |flag: i32| flags as i32 & flag != 0;
         let replaces = has(libc::MAP_FIXED) && !has(libc::MAP_FIXED_NOREPLACE);
-        let result = self.unmapping(self.pages(addr, len).filter(|_| replaces), || {
-            self.call.run()
-        });
+        let result = self.unmapping(self.pages(addr, len).filter(|_| replaces), || self.call.run());
         let private = flags as i32 & libc::MAP_TYPE == libc::MAP_PRIVATE
             && has(libc::MAP_ANONYMOUS)
             && !has(libc::MAP_HUGETLB);
-        match raw::decode(result)
-            .ok()
-            .and_then(|start| self.pages(start, len))
-        {
+        match raw::decode(result).ok().and_then(|start| self.pages(start, len)) {
             Some(pages) if private => self.process.observer.mapped(Fresh {
                 pages,
                 private,
                 readable: protection as i32 & libc::PROT_READ != 0,
-                placement: if addr == result {
-                    Placement::Chosen
-                } else {
-                    Placement::Anywhere
-                },
+                placement: if addr == result { Placement::Chosen } else { Placement::Anywhere },
             }),
             pages => self.mapped_other(pages),
         }
@@ -172,11 +161,7 @@ impl Hook<'_> {
         if raw::decode(result) == Err(libc::EFAULT)
             && let Some(whole) = whole
         {
-            result = self
-                .process
-                .observer
-                .unsplitting(whole, || self.call.run())
-                .unwrap_or(result);
+            result = self.process.observer.unsplitting(whole, || self.call.run()).unwrap_or(result);
         }
         match raw::decode(result) {
             Ok(start) if start == old => {
@@ -192,10 +177,7 @@ impl Hook<'_> {
 
     fn madvise(&self) -> usize {
         let [addr, len, advice, ..] = self.call.args;
-        match self
-            .pages(addr, len)
-            .filter(|_| DISCARDING_ADVICE.contains(&(advice as i32)))
-        {
+        match self.pages(addr, len).filter(|_| DISCARDING_ADVICE.contains(&(advice as i32))) {
             Some(pages) => self.process.observer.discarding(pages, || self.call.run()),
             None => self.call.run(),
         }
@@ -211,9 +193,7 @@ impl Hook<'_> {
         let old_end = self.page_end(unsafe { raw::syscall(libc::SYS_brk as usize, [0; 6]) });
         observer.heap_is_watched(old_end);
         let trimmed = Region::between(self.page_end(wanted), old_end);
-        let result = self.unmapping(self.pages(trimmed.addr(), trimmed.len()), || {
-            self.call.run()
-        });
+        let result = self.unmapping(self.pages(trimmed.addr(), trimmed.len()), || self.call.run());
         let grown = Region::between(old_end, self.page_end(result));
         if raw::decode(result).is_ok() && !grown.is_empty() {
             observer.mapped(Fresh {
@@ -241,13 +221,13 @@ impl Hook<'_> {
     /// each at its own offset from `addr`. A piece's inode is the segment's id.
     fn segment_at(&self, addr: usize) -> Option<Region> {
         let maps = self.process.observer.kernel.maps.get()?;
-        let piece = std::iter::successors(maps.area_from(addr), |area| {
-            maps.area_from(area.region.end())
-        })
-        .take(SEGMENT_SEARCH)
-        .find(|area| {
-            area.kind == Kind::SystemV && area.region.addr().checked_sub(addr) == Some(area.offset)
-        })?;
+        let piece =
+            std::iter::successors(maps.area_from(addr), |area| maps.area_from(area.region.end()))
+                .take(SEGMENT_SEARCH)
+                .find(|area| {
+                    area.kind == Kind::SystemV
+                        && area.region.addr().checked_sub(addr) == Some(area.offset)
+                })?;
         let whole = segment_len(piece.inode as usize).and_then(|len| self.pages(addr, len));
         Some(whole.map_or(piece.region, |whole| whole.hull(piece.region)))
     }
@@ -257,11 +237,8 @@ fn segment_len(id: usize) -> Option<usize> {
     // SAFETY: all zeros is a `shmid_ds`, and IPC_STAT fills one.
     unsafe {
         let mut segment: libc::shmid_ds = mem::zeroed();
-        raw::call(
-            libc::SYS_shmctl,
-            [id, libc::IPC_STAT as usize, raw::address_of(&mut segment)],
-        )
-        .ok()?;
+        raw::call(libc::SYS_shmctl, [id, libc::IPC_STAT as usize, raw::address_of(&mut segment)])
+            .ok()?;
         Some(segment.shm_segsz)
     }
 }

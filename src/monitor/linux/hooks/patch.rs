@@ -55,10 +55,8 @@ pub(crate) fn locate() -> Result<Vec<Function>, String> {
     if namespace != libc::LM_ID_BASE {
         return Err("this library was loaded with dlmopen, and has a libc of its own".into());
     }
-    let wanted = HOOKED
-        .iter()
-        .map(|&(name, number)| (name, Some(number)))
-        .chain([(c"syscall", None)]);
+    let wanted =
+        HOOKED.iter().map(|&(name, number)| (name, Some(number))).chain([(c"syscall", None)]);
     wanted
         .map(|(name, number)| {
             let code =
@@ -73,12 +71,7 @@ fn code_of(library: *mut c_void, name: &CStr) -> Option<Region> {
     // SAFETY: `library` is a handle, and dladdr1 leaves `symbol` null or points it at a symbol.
     unsafe {
         let addr = libc::dlsym(library, name.as_ptr());
-        libc::dladdr1(
-            addr,
-            MaybeUninit::uninit().as_mut_ptr(),
-            &raw mut symbol,
-            RTLD_DL_SYMENT,
-        );
+        libc::dladdr1(addr, MaybeUninit::uninit().as_mut_ptr(), &raw mut symbol, RTLD_DL_SYMENT);
         let len = symbol.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize;
         (len > 0).then(|| Region::new(addr.expose_provenance(), len))
     }
@@ -116,10 +109,7 @@ pub(crate) fn install(functions: &[Function], page_size: usize) -> Result<(), St
         // SAFETY: aligned, and in libc's text, which stays mapped. It is only loaded, with `Relaxed`.
         Sentinel::over(unsafe { AtomicU64::from_ptr((function.code.addr() & !7) as *mut u64) })
     };
-    SENTINELS.store(
-        Box::into_raw(Box::new(functions.iter().map(first_word).collect())),
-        Release,
-    );
+    SENTINELS.store(Box::into_raw(Box::new(functions.iter().map(first_word).collect())), Release);
     Ok(())
 }
 
@@ -134,10 +124,7 @@ fn recognise(function: &Function) -> Result<Vec<Site>, String> {
         let addr = code.addr() + offset;
         arch::can_write_jump(addr).then_some(Site { addr, number })
     };
-    let sites: Option<Vec<Site>> = arch::sites(bytes, number)
-        .into_iter()
-        .map(site_at)
-        .collect();
+    let sites: Option<Vec<Site>> = arch::sites(bytes, number).into_iter().map(site_at).collect();
     sites
         .filter(|sites| !sites.is_empty())
         .ok_or_else(|| format!("the code of libc's {name:?} is not recognised"))
@@ -160,11 +147,7 @@ impl StubPage {
             unsafe { mmap_anonymous(NonZeroUsize::new(hint), len, access, MapFlags::MAP_PRIVATE) }
                 .ok()
         };
-        let mut pages = [0]
-            .into_iter()
-            .chain(hints)
-            .filter_map(map)
-            .map(|page| Self(page, len));
+        let mut pages = [0].into_iter().chain(hints).filter_map(map).map(|page| Self(page, len));
         pages
             .find(|page| page.0.addr().get().abs_diff(target) < reach)
             .ok_or("no page is free near libc".into())
@@ -211,9 +194,8 @@ impl WritableText {
             .iter()
             .map(|site| Region::new(site.addr, size_of::<arch::Jump>()))
             .reduce(Region::hull);
-        let pages = all
-            .and_then(|all| all.whole_pages(page_size))
-            .ok_or("there is nothing to patch")?;
+        let pages =
+            all.and_then(|all| all.whole_pages(page_size)).ok_or("there is nothing to patch")?;
         let start = NonNull::new(pages.addr() as *mut c_void).ok_or("libc is at address zero")?;
         // SAFETY: this only adds a permission.
         unsafe { mprotect(start, pages.len(), READ_EXECUTE | ProtFlags::PROT_WRITE) }

@@ -23,9 +23,7 @@ const MEMBARRIER_REGISTER_SYNC_CORE: usize = 1 << 6;
 
 /// `mov $number, %eax`, or in `syscall()` the `mov 8(%rsp), %r9` that loads the last argument.
 fn displaced(number: Option<c_long>) -> Jump {
-    number.map_or([0x4c, 0x8b, 0x4c, 0x24, 0x08], |number| {
-        with_operand(0xb8, number as u32)
-    })
+    number.map_or([0x4c, 0x8b, 0x4c, 0x24, 0x08], |number| with_operand(0xb8, number as u32))
 }
 
 fn with_operand(opcode: u8, operand: u32) -> [u8; 5] {
@@ -36,17 +34,12 @@ fn with_operand(opcode: u8, operand: u32) -> [u8; 5] {
 /// The ways in which other libraries and debuggers take over a function.
 pub(super) fn begins_with_jump(code: &[u8]) -> bool {
     let code = code.strip_prefix(&ENDBR64).unwrap_or(code);
-    matches!(
-        code,
-        [0xe9 | 0xeb | 0xcc, ..] | [0xff, 0x25, ..] | [0x48 | 0x49, 0xb8..=0xbf, ..]
-    )
+    matches!(code, [0xe9 | 0xeb | 0xcc, ..] | [0xff, 0x25, ..] | [0x48 | 0x49, 0xb8..=0xbf, ..])
 }
 
 pub(super) fn sites(code: &[u8], number: Option<c_long>) -> Vec<usize> {
     let pattern = [&displaced(number)[..], &SYSCALL].concat();
-    (0..code.len())
-        .filter(|&offset| code[offset..].starts_with(&pattern))
-        .collect()
+    (0..code.len()).filter(|&offset| code[offset..].starts_with(&pattern)).collect()
 }
 
 pub(super) fn jump(from: usize, to: usize) -> Jump {
