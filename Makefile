@@ -12,6 +12,7 @@ test: test-rust test-loom test-capi
 
 test-rust:
 	$(CARGO) test --workspace --exclude pincache-loom-tests --all-features
+	tests/examples.sh
 
 # The flag swaps the library's atomics and locks for loom's, so it needs a build of its own.
 LOOM = RUSTFLAGS="--cfg pincache_loom" CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/loom $(CARGO)

@@ -89,4 +89,5 @@ pub use stats::{EntryInfo, EntryStatus, Stats, Usage};
 #[cfg(all(doctest, feature = "mlock"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/embedding-rust.md")]
+#[cfg_attr(feature = "verbs", doc = include_str!("../docs/verbs.md"))]
 struct Manual;

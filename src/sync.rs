@@ -85,7 +85,7 @@ impl<T: Copy> RuledCell<T> {
     }
 }
 
-/// A statistic. It orders nothing, so loom need not explore it.
+/// A statistic or a hint. It orders nothing, so loom need not explore it.
 #[derive(Default)]
 pub(crate) struct Counter(std::sync::atomic::AtomicU64);
 

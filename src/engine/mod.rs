@@ -1,5 +1,4 @@
-//! The cache proper. It makes no system call, and knows neither the registrar's type nor how pages
-//! are watched.
+//! The cache proper. It knows neither the registrar's type nor how pages are watched.
 //!
 //! | Path | File | Locks |
 //! |---|---|---|

@@ -1,0 +1,22 @@
+#!/bin/sh
+# Runs the examples, which `cargo test --all-features` has built, and checks what they did.
+set -eu
+cd "$(dirname "$0")/.."
+examples=${CARGO_TARGET_DIR:-target}/debug/examples
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+"$examples/custom_registrar" | grep -q '^hits=2 misses=6 .* evictions=2 '
+"$examples/put_get" | grep -q 'holds: *hello, world'
+
+head -c 3000000 /dev/urandom >"$work/source"
+if "$examples/io_uring_copy" "$work/source" "$work/copy" >"$work/output" 2>&1; then
+    cmp "$work/source" "$work/copy"
+    echo "examples: 3 passed, 0 failed"
+elif [ "${CI:-}" != true ] && grep -Eq 'not permitted|not implemented' "$work/output"; then
+    echo "skipped: io_uring_copy needs io_uring: $(cat "$work/output")"
+    echo "examples: 2 passed, 0 failed, 1 skipped"
+else
+    cat "$work/output"
+    exit 1
+fi
