@@ -47,8 +47,9 @@
 //! no system call. Misses take a lock, but not while the registrar runs. Neither depends on the size
 //! of a region or on the number of regions.
 
-// The models leave out the real system, and with it the users of some items.
-#![cfg_attr(pincache_loom, allow(dead_code))]
+// The models leave out the real system, and with it the users of some items. They also shrink
+// tables to one place.
+#![cfg_attr(pincache_loom, allow(dead_code, clippy::modulo_one))]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pincache needs 64-bit Linux");
