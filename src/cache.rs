@@ -74,7 +74,7 @@ struct Owner {
 impl Owner {
     fn wind_up(&self) {
         if let Some(reaper) = &self.reaper {
-            reaper.stop();
+            reaper.stop(&self.engine);
         }
         if self.print_stats {
             // One write, so that the lines of several processes do not mix.

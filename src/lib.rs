@@ -56,6 +56,7 @@ compile_error!("pincache needs 64-bit Linux");
 
 mod access;
 pub mod backend;
+mod bare_thread;
 mod cache;
 mod device;
 mod engine;

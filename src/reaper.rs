@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::Error;
+use crate::bare_thread::BareThread;
 use crate::engine::{Engine, in_callback};
 use crate::error::Cause;
-use crate::{Error, os};
 
 /// Once woken the reaper lingers this long, so that busy hooks find it awake and make no system call.
 const LINGER: Duration = Duration::from_millis(200);
@@ -30,7 +31,7 @@ impl StopSignal {
 
 pub(crate) struct Reaper {
     stop: Arc<StopSignal>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<BareThread>>,
 }
 
 impl Reaper {
@@ -40,29 +41,25 @@ impl Reaper {
             let (engine, stop) = (engine.clone(), stop.clone());
             move || run(&engine, &stop)
         };
-        let thread = os::without_signals(|| {
-            thread::Builder::new().name("pincache-reaper".into()).spawn(work)
-        })
-        .map_err(|error| Cause::System("start the reaper thread", error))?;
-        engine.reaper.get_or_init(|| thread.thread().clone());
+        let thread = BareThread::spawn(c"pincache-reaper", work)
+            .map_err(|error| Cause::System("start the reaper thread", error))?;
         Ok(Self { stop, thread: Mutex::new(Some(thread)) })
     }
 
-    pub(crate) fn stop(&self) {
+    pub(crate) fn stop(&self, engine: &Engine) {
         *self.stop.raised.lock().unwrap_or_else(PoisonError::into_inner) = true;
         self.stop.changed.notify_all();
-        let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() else {
-            return;
-        };
-        thread.thread().unpark();
-        // A callback may be running on the reaper itself, or be what the reaper waits for.
-        if !in_callback() && thread.thread().id() != thread::current().id() {
-            let _ = thread.join();
+        engine.wake_reaper();
+        let thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take();
+        // A callback may be what the reaper is waiting for.
+        if let Some(thread) = thread.filter(|_| !in_callback()) {
+            thread.join();
         }
     }
 }
 
 fn run(engine: &Engine, stop: &StopSignal) {
+    engine.become_reaper();
     let mut timer = engine.books.limits.idle_timeout.map(IdleTimer::new);
     let linger = timer.as_ref().map_or(LINGER, |timer| timer.step().min(LINGER));
     // A callback on this thread can swallow an unpark, so each reason to wake is checked before parking.

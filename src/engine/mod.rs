@@ -32,8 +32,9 @@ mod room;
 mod seat;
 mod upkeep;
 
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
+use std::thread::{self, Thread};
 
 use crossbeam_utils::CachePadded;
 
@@ -90,7 +91,7 @@ pub(crate) struct Engine {
     /// Written under the ledger's lock.
     closed: AtomicBool,
     first_failed_deregistration: OnceLock<Arc<std::io::Error>>,
-    pub(crate) reaper: OnceLock<Thread>,
+    reaper: OnceLock<Thread>,
 }
 
 impl Engine {
@@ -134,9 +135,20 @@ impl Engine {
         self.gate.is_forked()
     }
 
+    /// Makes the calling thread the one to wake. It must then look for work before it parks.
+    pub(crate) fn become_reaper(&self) {
+        self.reaper.get_or_init(thread::current);
+        fence(SeqCst);
+    }
+
     /// Safe in a hook: one atomic swap and, if the reaper sleeps, one futex wake.
-    fn wake_reaper(&self) {
-        if let Some(reaper) = self.reaper.get() {
+    pub(crate) fn wake_reaper(&self) {
+        // Pairs with `become_reaper`: a reaper that is just starting is seen here, or sees the work.
+        let look_again = || {
+            fence(SeqCst);
+            self.reaper.get()
+        };
+        if let Some(reaper) = self.reaper.get().or_else(look_again) {
             reaper.unpark();
         }
     }

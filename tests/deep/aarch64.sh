@@ -30,6 +30,7 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 # GLib's slice allocator is not fork-safe, so a threaded QEMU's child can hang before it execs.
 export G_SLICE=always-malloc
 # QEMU 7.2 aborts when a forked child starts a thread, and itself leaks memory for each thread.
-set -- --skip children_and_grandchildren --skip fork_works_while --skip thousands_of_threads "$@"
+set -- --skip children_and_grandchildren --skip fork_works_while --skip a_child_forked_while \
+    --skip thousands_of_threads "$@"
 exec cargo test -Zbuild-std --target aarch64-unknown-linux-gnu --target-dir target/aarch64 \
     --package pincache --no-fail-fast --lib --test policy --test monitor -- "$@"

@@ -1,6 +1,6 @@
 //! A forked child leaves the parent's caches alone, and can have its own.
 
-use pincache::{Access, Cache, ErrorKind, Mode};
+use pincache::{Access, Cache, ErrorKind, Mode, Monitor};
 
 use crate::support::rungs::{Stage, WATCHING, on_rungs};
 use crate::support::*;
@@ -108,5 +108,21 @@ fn fork_works_while_other_threads_are_inside_the_library() {
             }
         });
         cache.finish();
+    });
+}
+
+/// A thread that starts or ends holds a lock of the standard library's, which a child can inherit.
+#[test]
+fn a_child_forked_while_threads_come_and_go_can_start_a_reaper() {
+    isolated(|| {
+        let come_and_go = |_| std::thread::spawn(|| ()).join().unwrap();
+        under_load(3, come_and_go, || {
+            for _ in 0..scaled(4000) {
+                process::forked(|| {
+                    let builder = Cache::builder().monitor(Monitor::External).reaper(true);
+                    builder.build(Backend::counting()).unwrap().close().unwrap();
+                });
+            }
+        });
     });
 }

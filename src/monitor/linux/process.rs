@@ -91,14 +91,17 @@ impl Process {
 
     pub(super) fn start_userfaultfd(&'static self) -> Result<(), String> {
         let mut verdicts = self.prepare()?;
-        let descriptor = &self.observer.kernel.userfaultfd;
-        if descriptor.get().is_none() {
-            let opened = Userfaultfd::open()
-                .map_err(|error| format!("the userfaultfd system call failed: {error}"))?;
-            descriptor.get_or_init(|| opened);
-        }
+        let place = &self.observer.kernel.userfaultfd;
+        let descriptor = match place.get() {
+            Some(descriptor) => descriptor,
+            None => {
+                let opened = Userfaultfd::open()
+                    .map_err(|error| format!("the userfaultfd system call failed: {error}"))?;
+                place.get_or_init(|| opened)
+            }
+        };
         if verdicts.userfaultfd.is_none() {
-            userfaultfd::start_reader(&self.observer)
+            userfaultfd::start_reader(&self.observer, descriptor)
                 .map_err(|error| format!("cannot start its reader: {error}"))?;
         }
         let verdict = verdicts

@@ -3,17 +3,16 @@
 //! Ranges are registered in write-protect mode and nothing is ever protected, so no access faults to
 //! us and only the events remain. Missing mode would make pinning an untouched page fail.
 
-use std::ffi::c_void;
-use std::mem::MaybeUninit;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{io, ptr};
 
 use super::Linux;
 use super::raw::{self, Fd};
+use crate::Region;
+use crate::bare_thread::BareThread;
 use crate::monitor::kernel::Event;
 use crate::monitor::observer::Observer;
 use crate::monitor::status::USERFAULTFD;
-use crate::{Region, os};
 
 const USER_MODE_ONLY: usize = 1;
 const CLOSE_RANGE_UNSHARE: usize = 2;
@@ -147,33 +146,17 @@ fn kernel_counts_events() -> bool {
 
 /// Starts the reader, for the life of the process.
 ///
-/// Every unmap of watched memory waits for this thread, so it must never unmap, allocate or lock. A
-/// bare pthread does none of that even as it starts, and with signals blocked it runs no other code.
-pub(super) fn start_reader(observer: &'static Observer<Linux>) -> io::Result<()> {
-    extern "C" fn run(observer: *mut c_void) -> *mut c_void {
-        // SAFETY: the argument below, and a C string that is short enough for a thread's name.
-        let observer = unsafe {
-            let name = c"pincache-uffd".as_ptr().expose_provenance();
-            let _ = raw::call(libc::SYS_prctl, [libc::PR_SET_NAME as usize, name]);
-            &*observer.cast::<Observer<Linux>>()
-        };
-        if let Some(userfaultfd) = observer.kernel.userfaultfd.get() {
-            userfaultfd.isolate();
-            while userfaultfd.await_event() && read_once(observer, userfaultfd) {}
-            observer.lose(USERFAULTFD);
-        }
-        ptr::null_mut()
-    }
-
-    let mut thread = MaybeUninit::uninit();
-    let argument = ptr::from_ref(observer).cast_mut().cast();
-    // SAFETY: `run` takes this argument, which lives for ever.
-    match os::without_signals(|| unsafe {
-        libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, argument)
-    }) {
-        0 => Ok(()),
-        error => Err(io::Error::from_raw_os_error(error)),
-    }
+/// Every unmap of watched memory waits for this thread, so it must never unmap, allocate or lock.
+pub(super) fn start_reader(
+    observer: &'static Observer<Linux>,
+    userfaultfd: &'static Userfaultfd,
+) -> io::Result<()> {
+    let read = move || {
+        userfaultfd.isolate();
+        while userfaultfd.await_event() && read_once(observer, userfaultfd) {}
+        observer.lose(USERFAULTFD);
+    };
+    BareThread::spawn(c"pincache-uffd", read).map(drop)
 }
 
 /// False means that the descriptor is no longer usable.
