@@ -13,10 +13,10 @@ pub struct Sentinel {
 
 impl Sentinel {
     /// One that never trips.
-    pub(crate) const NONE: Self = {
+    pub(crate) fn none() -> Self {
         static CONSTANT: AtomicU64 = AtomicU64::new(0);
-        Self { code: &CONSTANT, expected: 0 }
-    };
+        Self::over(&CONSTANT)
+    }
 
     pub(super) fn over(code: &'static AtomicU64) -> Self {
         Self { code, expected: code.load(Relaxed) }
@@ -41,7 +41,7 @@ pub(crate) struct Gate {
 impl Gate {
     /// Open but in a forked child.
     pub(crate) fn of_process(status: &'static Status) -> Self {
-        Self { status, mask: ALIVE, open: ALIVE, sentinels: [Sentinel::NONE; 2] }
+        Self { status, mask: ALIVE, open: ALIVE, sentinels: [Sentinel::none(); 2] }
     }
 
     /// Also needs the status to have all of `set` and none of `clear`, and the sentinels intact.

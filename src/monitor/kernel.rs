@@ -67,6 +67,6 @@ pub trait Kernel: Send + Sync + 'static {
 
     /// The two hooked functions that each hit checks.
     fn sentinels(&self) -> [Sentinel; 2] {
-        [Sentinel::NONE; 2]
+        [Sentinel::none(); 2]
     }
 }

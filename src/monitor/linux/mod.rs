@@ -129,6 +129,6 @@ impl Kernel for Linux {
     }
 
     fn sentinels(&self) -> [Sentinel; 2] {
-        hooks::sentinels().first_chunk().copied().unwrap_or([Sentinel::NONE; 2])
+        hooks::sentinels().first_chunk().copied().unwrap_or([Sentinel::none(); 2])
     }
 }
