@@ -180,8 +180,8 @@ mod tests {
         // SAFETY: a new mapping.
         let base = unsafe { mmap_anonymous(None, len, all, MapFlags::MAP_PRIVATE) }
             .unwrap()
-            .expose_provenance()
-            .get();
+            .as_ptr()
+            .expose_provenance();
         let returning = |addr: usize, value: u8| {
             // SAFETY: inside the mapping, and a whole function.
             unsafe {
