@@ -5,6 +5,9 @@
 //! rung that the cache is on. All of that speaks to the system through [`Kernel`], so that loom can
 //! drive it; `linux/` is the real thing.
 
+// Where libc cannot be hooked, the observer's side of the hooks has no caller.
+#![cfg_attr(any(not(target_env = "gnu"), target_feature = "crt-static"), allow(dead_code))]
+
 pub(crate) mod attachment;
 mod gate;
 pub(crate) mod kernel;

@@ -2,7 +2,7 @@
 # Tries the committed project as a new user would, outside the checkout. Run it as an ordinary user, with
 # the oldest supported Rust first on the PATH.
 #
-# Usage: run.sh [features] [crates] [programs] [c] [blocked]     (all by default)
+# Usage: run.sh [features] [crates] [programs] [c] [static] [blocked]     (all by default)
 set -euo pipefail
 unset CI
 
@@ -69,13 +69,20 @@ try_c() {
     prefix/bin/pincache doctor >/dev/null
 }
 
+try_static() {
+    (cd "$clone" && RUSTFLAGS="-C target-feature=+crt-static" cargo run --quiet --package pincache \
+        --example custom_registrar --target "$(rustc --print host-tuple)") >static.log
+    grep '^monitor: userfaultfd' static.log
+    grep '^hits=2 .* invalidations=4 ' static.log
+}
+
 try_blocked() {
     cc -Wall -Wextra -Werror "$clone/tests/packaging/blocked.c" -o blocked
     (cd "$clone" && "$work/blocked" cargo run --quiet --release -- transfer) | grep mlock
     "$work/blocked" make -C "$clone" test
 }
 
-[[ $# -gt 0 ]] || set -- features crates programs c blocked
+[[ $# -gt 0 ]] || set -- features crates programs c static blocked
 echo "$(rustc --version), as $(id -un)"
 for step; do
     echo "== $step"
