@@ -4,6 +4,7 @@ use std::fs;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::utsname::uname;
 use nix::unistd::{SysconfVar, sysconf};
 
 use crate::Region;
@@ -36,6 +37,13 @@ pub(crate) fn page_size() -> usize {
         return 4096;
     }
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
+}
+
+/// The kernel's major and minor version.
+pub(crate) fn kernel_version() -> Option<(u32, u32)> {
+    let system = uname().ok()?;
+    let mut numbers = system.release().to_str()?.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
 /// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.

@@ -16,7 +16,7 @@ use nix::errno::Errno;
 
 use self::coverage::Coverage;
 use super::explained::explained;
-use crate::{Memory, RegisterError, Registrar, Request};
+use crate::{Memory, RegisterError, Registrar, Request, os};
 
 /// Keeps memory resident with `mlock`.
 ///
@@ -133,8 +133,7 @@ fn unlock(range: Range<usize>) -> io::Result<()> {
         // munlock stops at the first hole, so look for locked pages beyond it by halving.
         // MS_INVALIDATE skips holes, and does nothing but refuse locked memory.
         Err(Errno::ENOMEM) if msync(&range, libc::MS_INVALIDATE) == Err(Errno::EBUSY) => {
-            // SAFETY: sysconf has no precondition.
-            let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+            let page = os::page_size();
             let middle = range.start + range.len() / page / 2 * page;
             if middle == range.start {
                 return Err(explained(

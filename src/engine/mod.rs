@@ -77,7 +77,6 @@ struct Counters {
 /// What misses and hooks write is padded, to keep it off the lines that hits read.
 pub(crate) struct Engine {
     gate: Gate,
-
     tree: Tree,
     lanes: lanes::Lanes,
     gc: CachePadded<GcStack>,
@@ -104,7 +103,6 @@ impl Engine {
         let mut ledger = books.lock();
         let engine = Arc::new(Self {
             gate: watch.gate(),
-
             tree: Tree::new(),
             lanes: lanes::Lanes::new(ledger.lru.clock()),
             gc: CachePadded::new(GcStack::new()),

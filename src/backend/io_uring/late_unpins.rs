@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use nix::sys::utsname::uname;
+use crate::os;
 
 /// The kernel's second, and some slack for its work queue.
 const DELAY: Duration = Duration::from_millis(1500);
@@ -27,10 +27,7 @@ pub(super) struct LateUnpins {
 impl LateUnpins {
     /// `None` on a kernel that unpins at once.
     pub(super) fn for_this_kernel() -> Option<Self> {
-        let system = uname().ok()?;
-        let mut numbers = system.release().to_str()?.split(['.', '-']).map(str::parse::<u32>);
-        let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        (version < (6, 4))
+        (os::kernel_version()? < (6, 4))
             .then(|| Self { turn: Mutex::new(()), pending: Mutex::new((0, Instant::now())) })
     }
 

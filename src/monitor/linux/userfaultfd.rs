@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Linux;
 use super::raw::{self, Fd};
-use crate::Region;
 use crate::bare_thread::BareThread;
 use crate::monitor::kernel::Event;
 use crate::monitor::observer::Observer;
 use crate::monitor::status::USERFAULTFD;
+use crate::{Region, os};
 
 const USER_MODE_ONLY: usize = 1;
 const CLOSE_RANGE_UNSHARE: usize = 2;
@@ -133,15 +133,7 @@ impl Userfaultfd {
 
 /// Before Linux 5.15 the kernel kept a flag for outstanding events, which reading any one of them cleared.
 fn kernel_counts_events() -> bool {
-    let Ok(system) = nix::sys::utsname::uname() else {
-        return false;
-    };
-    let release = system.release().to_string_lossy();
-    let numbers = release
-        .split(|c: char| !c.is_ascii_digit())
-        .take(2)
-        .map_while(|number| number.parse::<u32>().ok());
-    numbers.ge([5, 15])
+    os::kernel_version().is_some_and(|version| version >= (5, 15))
 }
 
 /// Starts the reader, for the life of the process.
