@@ -41,3 +41,13 @@ pub fn build<K: Kernel, R: Registrar>(
         .build_watched(registrar, |_, _| Ok(Box::new(attachment)))
         .expect("the settings are valid")
 }
+
+/// Takes holds on the request's entry as the key table does for a remote access.
+#[cfg(feature = "key-table")]
+pub fn accessor(request: &crate::Request<'_>) -> Accessor {
+    let liveness = request.liveness();
+    std::sync::Arc::new(move || Some(Box::new(liveness.hold()?)))
+}
+
+/// Gives a hold, unless the entry refuses accesses.
+pub type Accessor = std::sync::Arc<dyn Fn() -> Option<Box<dyn Send>> + Send + Sync>;

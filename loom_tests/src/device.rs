@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use loom::sync::atomic::AtomicU32;
+use pincache::model::{self, Accessor};
 use pincache::{RegisterError, Registrar, Request};
 
 use crate::memory::{Memory, PAGES, pages_of};
@@ -22,6 +23,7 @@ pub struct Device {
 struct Records {
     /// By key.
     versions: Vec<[u32; PAGES]>,
+    accessors: Vec<Accessor>,
     calls_to_fail: usize,
     in_use: u32,
     peak: u32,
@@ -41,6 +43,12 @@ impl Device {
     /// Makes the next `register` fail.
     pub fn fail_once(&self) {
         self.records().calls_to_fail += 1;
+    }
+
+    /// Starts a remote access through `key`, as a software key table would.
+    pub fn access(&self, key: usize) -> Option<Box<dyn Send>> {
+        let accessor = self.records().accessors[key].clone();
+        accessor()
     }
 
     /// How many registrations were ever made.
@@ -93,6 +101,7 @@ impl Registrar for Device {
         records.in_use += 1;
         records.peak = records.peak.max(records.in_use);
         records.versions.push(versions);
+        records.accessors.push(model::accessor(request));
         let key = records.versions.len() - 1;
         drop(records);
         self.live.fetch_or(1 << key, Relaxed);

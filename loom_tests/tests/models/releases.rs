@@ -128,3 +128,31 @@ fn a_hit_that_races_with_a_revocation_delays_it() {
         world.finish(0..1);
     });
 }
+
+#[test]
+fn a_remote_access_is_refused_or_keeps_its_key_registered() {
+    let retirers: [fn(&World); 3] = [
+        |world| _ = world.cache.evict_one(),
+        |world| {
+            world.replace(0..1);
+            assert!(world.device.access(0).is_none(), "its pages are gone");
+            world.cache.collect();
+        },
+        |world| world.hold(0..1).revoke().wait().unwrap(),
+    ];
+    for retire in retirers {
+        check(move || {
+            let world = World::plain();
+            world.warm(0..1);
+            assert!(world.device.access(0).is_some());
+            world.race(retire, |world| {
+                let access = world.device.access(0);
+                assert!(
+                    access.is_none() || world.device.is_live(0),
+                    "a key in use was deregistered"
+                );
+            });
+            world.finish(0..1);
+        });
+    }
+}
