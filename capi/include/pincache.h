@@ -26,6 +26,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// The version of this header. pincache_version() gives that of the library that was loaded.
+#define PINCACHE_VERSION_MAJOR 0
+#define PINCACHE_VERSION_MINOR 2
+#define PINCACHE_VERSION_PATCH 0
+
+// For `#if`: 1.2.3 is 1002003. The header of 0.1.0 lacks it, which `#if` takes for 0.
+#define PINCACHE_VERSION_NUMBER \
+    (PINCACHE_VERSION_MAJOR * 1000000 + PINCACHE_VERSION_MINOR * 1000 + PINCACHE_VERSION_PATCH)
+
 // Access bits have the values of libibverbs' flags. Local read is implied. A hit has at least the
 // rights that were asked for.
 #define PINCACHE_ACCESS_LOCAL_WRITE 1

@@ -6,7 +6,13 @@ use std::{env, fs};
 #[test]
 fn the_header_matches_the_sources() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    let mut config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    config.after_includes = config.after_includes.map(|macros| {
+        macros
+            .replace("@MAJOR@", env!("CARGO_PKG_VERSION_MAJOR"))
+            .replace("@MINOR@", env!("CARGO_PKG_VERSION_MINOR"))
+            .replace("@PATCH@", env!("CARGO_PKG_VERSION_PATCH"))
+    });
     let builder = cbindgen::Builder::new().with_config(config);
     let mut generated = Vec::new();
     let bindings = builder.with_src(root.join("src/lib.rs")).generate();

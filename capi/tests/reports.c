@@ -72,6 +72,5 @@ int main(void)
 
     CHECK(strcmp(pincache_monitor(start(&backend, NULL)), "unknown") != 0);
     finish(&backend);
-    CHECK(strchr(pincache_version(), '.'));
     return 0;
 }

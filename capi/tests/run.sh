@@ -45,6 +45,12 @@ has_soname() {
     readelf -d "$prefix/lib/libpincache.so" | grep -F 'soname: [libpincache.so.0]'
 }
 
+versions_agree() {
+    local version
+    version=$(sed -n '/^version = /{s///p;q}' "$here/../../Cargo.toml")
+    build_and_run "$here/version.c" "-DCARGO_VERSION=$version" "${shared[@]}"
+}
+
 # links_with_pkg_config [--static -static]: an option for pkg-config, and one for the compiler.
 links_with_pkg_config() {
     need pkg-config
@@ -82,6 +88,7 @@ check "the header is C++" header_is_cxx
 check "the shared library exports the header's functions only" exports_match_header -D "$prefix/lib/libpincache.so"
 check "the static library exports the header's functions only" exports_match_header "${static[0]}"
 check "the shared library has a soname" has_soname
+check "the header, the library and Cargo have one version" versions_agree
 check "pkg-config" links_with_pkg_config
 check "pkg-config, fully static" links_with_pkg_config --static -static
 for test in requests errors reports device revocation signals; do
