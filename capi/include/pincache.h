@@ -117,6 +117,9 @@ typedef struct pincache_reg pincache_reg_t;
 typedef struct pincache_revocation pincache_revocation_t;
 
 // One allocation on a device. The library zeroes it, and your pincache_allocation_fn fills it in.
+//
+// It never grows, so a callback may assign the whole structure. More facts about an allocation would
+// come through a new setter, whose callback fills in a structure that carries its own size.
 struct pincache_allocation {
     void *addr;
     size_t len;

@@ -15,6 +15,9 @@ pub const PINCACHE_MEMORY_HOST: u32 = 0;
 pub const PINCACHE_MEMORY_DEVICE: u32 = 1;
 
 /// One allocation on a device. The library zeroes it, and your pincache_allocation_fn fills it in.
+///
+/// It never grows, so a callback may assign the whole structure. More facts about an allocation would
+/// come through a new setter, whose callback fills in a structure that carries its own size.
 #[repr(C)]
 pub struct pincache_allocation {
     pub addr: *mut c_void,
@@ -26,6 +29,11 @@ pub struct pincache_allocation {
 }
 
 pub type pincache_allocation_t = pincache_allocation;
+
+// Released programs copy a whole one from their stack, so a new field would get garbage, even one in
+// the padding. The pattern names every field for that reason.
+const _: fn(pincache_allocation) = |pincache_allocation { addr: _, len: _, id: _, device: _ }| {};
+const _: () = assert!(size_of::<pincache_allocation>() == 32);
 
 /// Describes the device allocation that contains `addr`. Returns 0 or a negative errno.
 ///
