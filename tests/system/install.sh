@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs what `make test-system` and `make bench-peers` need, on Debian for x86-64.
+# Installs what `make test-compat`, `test-system` and `bench-peers` need, on Debian for x86-64.
 # Each step is skipped when its result is there. Only missing Debian packages need root or sudo.
 #
 # Usage: install.sh [packages] [kernel] [conda]     (all three by default)
@@ -9,7 +9,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 . "$here/paths.sh"
 
 debian_packages="
-    build-essential pkg-config shellcheck
+    build-essential pkg-config shellcheck jq
     qemu-system-x86 busybox-static cpio kmod iproute2
     libibverbs-dev ibverbs-providers
     libopenmpi-dev openmpi-bin netpipe-openmpi libfabric-dev libucx-dev

@@ -1,0 +1,348 @@
+/*
+ * pincache: a cache of memory registrations.
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ *
+ * These rules hold for every call:
+ *
+ * - An `int` result is 0 or a negative errno, and pincache_last_error() then says more. Outputs are
+ *   written only on success.
+ * - A null pointer gives -EINVAL where an `int` is returned. Any other call does nothing with it,
+ *   and returns 0 or NULL. Any other pointer must be valid: one that this library gave out and
+ *   that has not been freed or released, or memory of the stated type.
+ * - Any number of threads may use one cache at once, until pincache_destroy().
+ * - Callbacks run concurrently and on any thread, the library's own included. Hold no lock that
+ *   they take while you call the cache. They must return: no longjmp, no C++ exception.
+ * - pincache_invalidate() is async-signal-safe and may be called inside free(). No other call is.
+ * - In a forked child an inherited cache gives -ECHILD. New caches work.
+ * - The library never exits, and prints only what the print_stats setting asks for. An internal
+ *   fault gives -ENOTRECOVERABLE.
+ */
+
+#ifndef PINCACHE_H
+#define PINCACHE_H
+
+/* Generated from capi/src by `make header`. Edit the Rust, not this file. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Access bits have the values of libibverbs' flags. Local read is implied. A hit has at least the
+// rights that were asked for.
+#define PINCACHE_ACCESS_LOCAL_WRITE 1
+
+#define PINCACHE_ACCESS_REMOTE_WRITE 2
+
+#define PINCACHE_ACCESS_REMOTE_READ 4
+
+#define PINCACHE_ACCESS_REMOTE_ATOMIC 8
+
+// An attribute, not a right: a hit matches it exactly.
+#define PINCACHE_ACCESS_RELAXED_ORDERING (1 << 20)
+
+// Register just these pages and rights, share them with nobody, and deregister on release.
+#define PINCACHE_FLAG_BYPASS 1
+
+// Register anew, let other requests share it while it is held, and deregister at the last release.
+#define PINCACHE_FLAG_PERSISTENT 2
+
+// Ordinary memory.
+#define PINCACHE_MEMORY_HOST 0
+
+// An allocation on a device, such as a GPU.
+#define PINCACHE_MEMORY_DEVICE 1
+
+// Held, and kept afterwards.
+#define PINCACHE_ENTRY_HELD 0
+
+// Cached, and free to be evicted.
+#define PINCACHE_ENTRY_IDLE 1
+
+// Retired, and waiting for its last holder or for collection.
+#define PINCACHE_ENTRY_DEAD 2
+
+// Held, and deregistered at its last release.
+#define PINCACHE_ENTRY_UNCACHED 3
+
+struct pincache;
+
+struct pincache_config;
+
+struct pincache_reg;
+
+struct pincache_revocation;
+
+// Settings for pincache_create(). While one thread changes them, no other may use them.
+typedef struct pincache_config pincache_config_t;
+
+// A registration cache.
+typedef struct pincache pincache_t;
+
+// What to register. Only the library fills one in, so later versions may add fields at the end.
+struct pincache_request {
+    // With `len`: whole pages, or a whole device allocation.
+    void *addr;
+    size_t len;
+    // PINCACHE_ACCESS_* bits.
+    uint32_t access;
+    // PINCACHE_MEMORY_HOST or PINCACHE_MEMORY_DEVICE.
+    uint32_t memory;
+    // The device's ordinal, or 0 for host memory.
+    uint32_t device;
+};
+
+typedef struct pincache_request pincache_request_t;
+
+// Registers a range and stores any pointer-sized value in `*handle`. Returns 0 or a negative errno.
+//
+// -ENOMEM, -ENOSPC and -EAGAIN mean "exhausted": the cache evicts and calls again. Any other
+// failure goes back to the caller of pincache_register() as it is.
+typedef int (*pincache_register_fn)(void *context, const pincache_request_t *request, void **handle);
+
+// Undoes one registration. It is called exactly once for each, even if it fails.
+typedef int (*pincache_deregister_fn)(void *context, void *handle);
+
+// One hold on a registration. Two holds on one registration may or may not be the same pointer.
+typedef struct pincache_reg pincache_reg_t;
+
+// Tells when a revoked registration has been deregistered. It may outlive its cache.
+typedef struct pincache_revocation pincache_revocation_t;
+
+// One allocation on a device. The library zeroes it, and your pincache_allocation_fn fills it in.
+struct pincache_allocation {
+    void *addr;
+    size_t len;
+    // Never given to another allocation, even one at the same address.
+    uint64_t id;
+    // The device's ordinal.
+    uint32_t device;
+};
+
+typedef struct pincache_allocation pincache_allocation_t;
+
+// Describes the device allocation that contains `addr`. Returns 0 or a negative errno.
+//
+// For host memory, return 0 and leave `*allocation` as it is.
+typedef int (*pincache_allocation_fn)(void *context,
+                                      const void *addr,
+                                      pincache_allocation_t *allocation);
+
+// How much is registered in one state.
+struct pincache_usage {
+    uint64_t entries;
+    uint64_t bytes;
+};
+
+typedef struct pincache_usage pincache_usage_t;
+
+// Counters since the cache was created, and what it holds now. Later versions may add fields at the
+// end.
+struct pincache_stats {
+    // Requests served from the cache, and requests that were not.
+    uint64_t hits;
+    uint64_t misses;
+    // The answers of pincache_find().
+    uint64_t found;
+    uint64_t not_found;
+    // Idle entries given up for a limit, exhaustion, the idle timeout or on request.
+    uint64_t evictions;
+    // Entries retired because their pages went or they were revoked, and unmaps of held ranges.
+    uint64_t invalidations;
+    uint64_t held_unmaps;
+    // Registrations that were widened, in range or in rights, to take in older ones.
+    uint64_t merges;
+    // Calls of the register callback that were repeated after exhaustion.
+    uint64_t retries;
+    // Misses that failed, and calls of the deregister callback that did.
+    uint64_t failures;
+    uint64_t failed_deregistrations;
+    // The most bytes that were registered at once.
+    uint64_t peak_bytes;
+    // Each registration is in one of these four: see PINCACHE_ENTRY_*.
+    pincache_usage_t held;
+    pincache_usage_t idle;
+    pincache_usage_t dead;
+    pincache_usage_t uncached;
+};
+
+typedef struct pincache_stats pincache_stats_t;
+
+// One registration. Only the library fills one in, so later versions may add fields at the end.
+struct pincache_entry {
+    // These five are as in pincache_request_t.
+    void *addr;
+    size_t len;
+    uint32_t access;
+    uint32_t memory;
+    uint32_t device;
+    // One of PINCACHE_ENTRY_*.
+    uint32_t status;
+};
+
+typedef struct pincache_entry pincache_entry_t;
+
+// Receives one entry from pincache_list_entries(). It may call the cache.
+typedef void (*pincache_entry_fn)(void *context, const pincache_entry_t *entry);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Makes a configuration with nothing set. It may create any number of caches.
+pincache_config_t *pincache_config_new(void);
+
+// Sets one setting, which then takes precedence over the variable `PINCACHE_<NAME>`.
+//
+// - Sizes, such as "512M" or "unlimited": max_bytes, hard_max_bytes.
+// - Counts, or "unlimited": max_regions, max_idle_regions, hard_max_regions.
+// - "on" or "off": leave_pinned, merge, cache_shared_mappings, reaper, print_stats.
+// - A time, such as "30s", or "off": idle_timeout.
+// - "auto", "hooks", "userfaultfd" or "external": monitor.
+//
+// An unknown name or a bad value gives -EINVAL and changes nothing.
+int pincache_config_set(pincache_config_t *config, const char *name, const char *value);
+
+// Makes the caches created from `config` share the limits and the eviction order of `cache`.
+//
+// Exhaustion in one then evicts from the others, on the thread that met it. Do not also set a
+// limit or idle_timeout in `config`. The caches may be destroyed in any order.
+int pincache_config_share_budget(pincache_config_t *config, const pincache_t *cache);
+
+// Frees a configuration. Caches created from it are not affected.
+void pincache_config_free(pincache_config_t *config);
+
+// Creates a cache that registers with `reg` and deregisters with `dereg`, passing both `context`.
+//
+// `config` and `context` may be NULL; no configuration means the defaults. Gives -EINVAL for
+// contradictory settings or a bad PINCACHE_* variable, and -ENOTSUP if the monitor that was asked
+// for by name cannot work in this process.
+int pincache_create(const pincache_config_t *config,
+                    pincache_register_fn reg,
+                    pincache_deregister_fn dereg,
+                    void *context,
+                    pincache_t **cache);
+
+// Deregisters everything and frees the cache. No callback runs after it returns.
+//
+// No other call on this cache may be in progress or follow, pincache_invalidate() included: stop
+// your hook from reaching the cache first.
+//
+// -EIO means that the cache is gone, but `dereg` failed at some time in its life. After any other
+// failure the cache is as it was: -EBUSY while a registration is held, -EDEADLK inside a callback.
+int pincache_destroy(pincache_t *cache);
+
+// Reports that the pages of a range are about to go, so that no later request gets their keys.
+//
+// Holders keep their registrations until they release them. This call does not allocate, lock,
+// wait or run a callback, so it is safe in a signal handler and inside free(). With
+// monitor=external it is how the cache learns of every unmap.
+void pincache_invalidate(pincache_t *cache, void *addr, size_t len);
+
+// Deregisters the least recently used idle registration of the cache's budget, or gives -ENOENT.
+int pincache_evict_one(pincache_t *cache);
+
+// Deregisters everything that is not held, and returns how many registrations that was.
+size_t pincache_flush(pincache_t *cache);
+
+// Deregisters what was invalidated and is not held, and returns how many registrations that was.
+//
+// Misses and the reaper do this too, so it matters only with reaper=off.
+size_t pincache_collect(pincache_t *cache);
+
+// Takes a hold on a registration that covers the range, and registers one if the cache has none.
+//
+// `flags` is 0 or one PINCACHE_FLAG_*. Each success needs one pincache_release(). A key with remote
+// rights stays valid for peers after its release: see PINCACHE_FLAG_BYPASS and pincache_revoke().
+//
+// - -EINVAL: a length of 0, a range that wraps, or an unknown bit in `access` or `flags`.
+// - -EFAULT: the cache found that the range is not mapped.
+// - -ENOMEM, or the callback's -ENOSPC or -EAGAIN: exhausted, with nothing left to evict.
+// - -EDEADLK: called from inside a callback.
+// - Any other code is a callback's.
+int pincache_register(pincache_t *cache,
+                      void *addr,
+                      size_t len,
+                      uint32_t access,
+                      uint32_t flags,
+                      pincache_reg_t **reg);
+
+// Like pincache_register(), but never registers: gives -ENOENT if the cache has nothing that fits.
+int pincache_find(pincache_t *cache, void *addr, size_t len, uint32_t access, pincache_reg_t **reg);
+
+// Gives up one hold, from any thread. It may run the deregister callback.
+void pincache_release(pincache_t *cache, pincache_reg_t *reg);
+
+// What the register callback stored in `*handle`.
+void *pincache_handle(const pincache_reg_t *reg);
+
+// The start of the registered range, which may be wider than the request.
+void *pincache_reg_addr(const pincache_reg_t *reg);
+
+// The length of the registered range.
+size_t pincache_reg_len(const pincache_reg_t *reg);
+
+// The registration's PINCACHE_ACCESS_* bits, which may be more than were asked for.
+uint32_t pincache_reg_access(const pincache_reg_t *reg);
+
+// Releases the hold `reg`, and retires its registration so that no later request gets it.
+//
+// Other holders keep it until they release it. Other registrations of the same memory are not
+// affected. On failure `reg` is still held.
+int pincache_revoke(pincache_t *cache, pincache_reg_t *reg, pincache_revocation_t **revocation);
+
+// Waits until the deregister callback has returned for the revoked registration.
+//
+// A `timeout_ms` of 0 polls, and a negative one waits without limit. Gives -ETIMEDOUT while the key
+// still exists, and -EIO if the callback failed, in which case the key may still work.
+int pincache_revocation_wait(const pincache_revocation_t *revocation, int timeout_ms);
+
+// Frees a revocation, finished or not. The registration stays retired.
+void pincache_revocation_free(pincache_revocation_t *revocation);
+
+// Teaches the caches created from `config` about device memory, which no monitor sees being freed.
+//
+// They call `query` on each miss, register a device allocation whole, and check its id on each hit
+// and each find. Hits on host memory do not call it. `context` may be NULL.
+int pincache_config_set_device_memory(pincache_config_t *config,
+                                      pincache_allocation_fn query,
+                                      void *context);
+
+// Like pincache_config_set_device_memory(), with a query that asks the CUDA driver.
+//
+// It loads and initialises the driver now. Gives -ENODEV and changes nothing if there is no driver,
+// one older than CUDA 11.7, or no GPU. Later, a request gives -EIO if the driver fails or the memory
+// is managed, since managed pages migrate.
+int pincache_config_use_cuda(pincache_config_t *config);
+
+// Reads the statistics. It walks every entry, so keep it off fast paths.
+//
+// Pass `sizeof *stats` as `size`. Exactly that much is written, and fields that this library does
+// not know are zero, so a program and a library of different versions agree.
+int pincache_get_stats(const pincache_t *cache, pincache_stats_t *stats, size_t size);
+
+// Takes a snapshot of the entries, then calls `visit` for each on this thread.
+int pincache_list_entries(const pincache_t *cache, pincache_entry_fn visit, void *context);
+
+// The monitor in force, as a string that is never freed: "hooks+userfaultfd", "userfaultfd",
+// "hooks", "external", or "none" when nothing can watch and so nothing is left pinned.
+const char *pincache_monitor(const pincache_t *cache);
+
+// Says why that monitor is in force. Like snprintf(), it writes at most `size` bytes, ends them with
+// a null byte, and returns the length of the whole text. `buffer` may be NULL to get just that.
+size_t pincache_monitor_reason(const pincache_t *cache,
+                               char *buffer,
+                               size_t size);
+
+// The library's version, such as "0.1.0".
+const char *pincache_version(void);
+
+// The message of the latest call that failed on this thread, or "" if none has.
+//
+// It stays valid until another call fails on this thread. -ENOENT from pincache_find() and
+// pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
+const char *pincache_last_error(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* PINCACHE_H */
