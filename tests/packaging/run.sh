@@ -31,10 +31,7 @@ package() {
 }
 
 try_features() {
-    for features in "" io-uring mlock verbs key-table cuda; do
-        (cd "$clone" && cargo rustc --quiet --locked --profile check --package pincache --lib \
-            --no-default-features --features "$features" -- -D warnings)
-    done
+    "$clone/tests/compat/builds.sh" features
 }
 
 try_crates() {
