@@ -40,6 +40,7 @@ bench:
 	$(CARGO) bench --package pincache --bench "$(or $(BENCH),*)"
 
 -include capi/capi.mk
+-include tests/compat/compat.mk
 -include tests/system/system.mk
 -include tests/deep/deep.mk
 -include benches/peers/peers.mk

@@ -3,7 +3,7 @@
 SOAK_SECONDS ?= 600
 CHAOS_SEEDS ?= 20
 
-DEEP_PARTS := test-asan test-tsan test-aarch64 test-chaos test-soak
+DEEP_PARTS := test-compat-deep test-asan test-tsan test-aarch64 test-chaos test-soak
 .PHONY: test-deep $(DEEP_PARTS)
 
 test-deep: $(DEEP_PARTS)
