@@ -2,14 +2,13 @@
 
 use std::fs;
 
+use linux_raw_sys::general::CAP_IPC_LOCK;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::utsname::uname;
 use nix::unistd::{SysconfVar, sysconf};
 
 use crate::Region;
-
-const CAP_IPC_LOCK: u32 = 14;
 
 /// The usual size of a huge page. Larger ones are multiples of it.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;

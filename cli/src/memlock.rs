@@ -4,10 +4,9 @@ use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
+use linux_raw_sys::general::CAP_IPC_LOCK;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde::Serialize;
-
-const CAP_IPC_LOCK: u32 = 14;
 
 /// `RLIMIT_MEMLOCK`, with `None` for unlimited.
 #[derive(Serialize)]

@@ -10,28 +10,16 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, process, ptr};
 
 use crossbeam_queue::ArrayQueue;
+use linux_raw_sys::io_uring::io_uring_register_op::{
+    self, IORING_REGISTER_BUFFERS, IORING_REGISTER_BUFFERS_UPDATE, IORING_UNREGISTER_BUFFERS,
+};
+use linux_raw_sys::io_uring::io_uring_rsrc_update2;
 
 use self::late_unpins::LateUnpins;
 use super::explained::explained;
 use crate::{Memory, RegisterError, Registrar, Request};
 
-const IORING_REGISTER_BUFFERS: c_uint = 0;
-const IORING_UNREGISTER_BUFFERS: c_uint = 1;
-const IORING_REGISTER_BUFFERS_UPDATE: c_uint = 16;
-
 const EMPTY_SLOT: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
-
-/// The kernel's `io_uring_rsrc_update2`.
-#[repr(C)]
-#[derive(Default)]
-struct TableUpdate {
-    offset: u32,
-    reserved: u32,
-    iovecs: u64,
-    tags: u64,
-    count: u32,
-    reserved2: u32,
-}
 
 /// Registers memory in the buffer table of an io_uring. Needs Linux 5.13.
 ///
@@ -125,14 +113,16 @@ impl FixedBuffers {
 
     /// Pins `buffer` into `slot`, and unpins what was there.
     fn set_slot(&self, slot: u16, buffer: libc::iovec) -> io::Result<()> {
-        let update = TableUpdate {
+        let update = io_uring_rsrc_update2 {
             offset: slot.into(),
-            iovecs: (&raw const buffer).expose_provenance() as u64,
-            count: 1,
-            ..TableUpdate::default()
+            data: (&raw const buffer).expose_provenance() as u64,
+            nr: 1,
+            tags: 0,
+            resv: 0,
+            resv2: 0,
         };
-        let size = size_of::<TableUpdate>() as c_uint;
-        // SAFETY: this opcode reads one `TableUpdate` and the one iovec that it points to.
+        let size = size_of_val(&update) as c_uint;
+        // SAFETY: this opcode reads `update` and the one iovec that it points to.
         unsafe {
             io_uring_register(
                 &self.ring,
@@ -206,10 +196,11 @@ impl Drop for FixedBuffers {
 /// `argument` and `count` must be what `opcode` expects.
 unsafe fn io_uring_register(
     ring: &OwnedFd,
-    opcode: c_uint,
+    opcode: io_uring_register_op,
     argument: *const c_void,
     count: c_uint,
 ) -> io::Result<()> {
+    let opcode = opcode as c_uint;
     loop {
         // SAFETY: the caller's promise.
         if unsafe {

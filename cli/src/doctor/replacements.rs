@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::{process, ptr};
 
 use anyhow::{Result, bail, ensure};
+use linux_raw_sys::general::MADV_GUARD_INSTALL;
 use nix::errno::{Errno, ErrnoSentinel};
 use nix::libc;
 
@@ -17,7 +18,6 @@ use crate::pages::{ANONYMOUS, Pages, READ_WRITE, mapped, memory_file};
 
 /// A whole number of pages at every page size.
 const LEN: usize = 256 * 1024;
-const MADV_GUARD_INSTALL: c_int = 102;
 
 type Experiment = fn(&Witness) -> Result<Verdict>;
 
@@ -33,7 +33,7 @@ const EXPERIMENTS: &[(&str, Experiment)] = &[
     ("madvise(DONTNEED_LOCKED)", |witness| advise(witness, libc::MADV_DONTNEED_LOCKED)),
     ("madvise(FREE)", |witness| advise(witness, libc::MADV_FREE)),
     ("madvise(REMOVE)", remove_backing),
-    ("madvise(GUARD_INSTALL)", |witness| advise(witness, MADV_GUARD_INSTALL)),
+    ("madvise(GUARD_INSTALL)", |witness| advise(witness, MADV_GUARD_INSTALL as c_int)),
     ("syscall(SYS_munmap)", munmap_by_number),
     ("inline munmap", munmap_inline),
     ("process_madvise", advise_by_pidfd),

@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::{env, process, thread};
 
+use linux_raw_sys::general::UFFD_USER_MODE_ONLY;
 use nix::fcntl::{Flock, FlockArg};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -32,9 +33,9 @@ impl Facility {
     /// Asks the kernel, not the program under test. Both calls refuse these arguments if they exist.
     fn is_available(self) -> bool {
         const NO_SUCH_FLAG: usize = 1 << 30;
-        const UFFD_USER_MODE_ONLY: usize = 1;
+        let flags = NO_SUCH_FLAG | UFFD_USER_MODE_ONLY as usize;
         // SAFETY: the only pointer is null.
-        unsafe { libc::syscall(self.system_call(), NO_SUCH_FLAG | UFFD_USER_MODE_ONLY, 0usize) };
+        unsafe { libc::syscall(self.system_call(), flags, 0usize) };
         matches!(io::Error::last_os_error().raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
     }
 }

@@ -2,37 +2,27 @@
 //! `/proc/self/maps`. Hooks use it too, so lookups do not allocate.
 
 use std::ops::ControlFlow;
-use std::{fs, io, slice};
+use std::{fs, io, mem, slice};
+
+use linux_raw_sys::general::procmap_query_flags::{
+    PROCMAP_QUERY_COVERING_OR_NEXT_VMA, PROCMAP_QUERY_VMA_READABLE, PROCMAP_QUERY_VMA_SHARED,
+};
+use linux_raw_sys::general::{
+    _IOC_DIRSHIFT, _IOC_READ, _IOC_SIZESHIFT, _IOC_TYPESHIFT, _IOC_WRITE, PROCFS_IOCTL_MAGIC,
+    procmap_query,
+};
 
 use super::raw::{self, Fd};
 use crate::Region;
 use crate::monitor::kernel::{Kind, Mapping};
 
-const PROCMAP_QUERY: usize = 0xc068_6611;
-const READABLE: u64 = 0x01;
-const SHARED: u64 = 0x08;
-const COVERING_OR_NEXT: u64 = 0x10;
+/// `_IOWR(PROCFS_IOCTL_MAGIC, 17, struct procmap_query)`, derived here because linux-raw-sys lacks it.
+const PROCMAP_QUERY: usize = (((_IOC_READ | _IOC_WRITE) as usize) << _IOC_DIRSHIFT)
+    | (size_of::<procmap_query>() << _IOC_SIZESHIFT)
+    | ((PROCFS_IOCTL_MAGIC as usize) << _IOC_TYPESHIFT)
+    | 17;
 /// Enough for the names that matter, and for every field of a line before the name.
 const TEXT_LEN: usize = 160;
-
-#[repr(C)]
-#[derive(Default)]
-struct Query {
-    size: u64,
-    query_flags: u64,
-    query_addr: u64,
-    start: u64,
-    end: u64,
-    flags: u64,
-    page_size: u64,
-    offset: u64,
-    inode: u64,
-    device: [u32; 2],
-    name_size: u32,
-    build_id_size: u32,
-    name_addr: u64,
-    build_id_addr: u64,
-}
 
 /// A mapping as the kernel describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,13 +74,14 @@ fn open_maps() -> Result<Fd, i32> {
 fn query(file: &Fd, addr: usize) -> Result<Area, i32> {
     let mut name = [0u8; TEXT_LEN];
     let mut ask = |name_size: usize| {
-        let mut query = Query {
-            size: size_of::<Query>() as u64,
-            query_flags: COVERING_OR_NEXT,
+        let mut query = procmap_query {
+            size: size_of::<procmap_query>() as u64,
+            query_flags: PROCMAP_QUERY_COVERING_OR_NEXT_VMA as u64,
             query_addr: addr as u64,
-            name_size: name_size as u32,
-            name_addr: if name_size == 0 { 0 } else { raw::address_of(&mut name) as u64 },
-            ..Query::default()
+            vma_name_size: name_size as u32,
+            vma_name_addr: if name_size == 0 { 0 } else { raw::address_of(&mut name) as u64 },
+            // SAFETY: every field is an integer.
+            ..unsafe { mem::zeroed() }
         };
         // SAFETY: this is the ioctl's structure, and `name` has the size that it gives.
         unsafe { file.ioctl(PROCMAP_QUERY, &mut query) }.map(|_| query)
@@ -98,11 +89,13 @@ fn query(file: &Fd, addr: usize) -> Result<Area, i32> {
     // A name that is too long to fit is none of those that matter.
     let found = ask(TEXT_LEN)
         .or_else(|error| if error == libc::ENAMETOOLONG { ask(0) } else { Err(error) })?;
-    let name = &name[..(found.name_size as usize).saturating_sub(1).min(TEXT_LEN)];
+    let name = &name[..(found.vma_name_size as usize).saturating_sub(1).min(TEXT_LEN)];
+    let readable = found.vma_flags & PROCMAP_QUERY_VMA_READABLE as u64 != 0;
+    let shared = found.vma_flags & PROCMAP_QUERY_VMA_SHARED as u64 != 0;
     Ok(Area {
-        region: Region::between(found.start as usize, found.end as usize),
-        kind: classify(found.flags & READABLE != 0, found.flags & SHARED != 0, found.inode, name),
-        offset: found.offset as usize,
+        region: Region::between(found.vma_start as usize, found.vma_end as usize),
+        kind: classify(readable, shared, found.inode, name),
+        offset: found.vma_offset as usize,
         inode: found.inode,
     })
 }

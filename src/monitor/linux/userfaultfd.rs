@@ -3,8 +3,16 @@
 //! Ranges are registered in write-protect mode and nothing is ever protected, so no access faults to
 //! us and only the events remain. Missing mode would make pinning an untouched page fail.
 
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{io, mem};
+
+use linux_raw_sys::general::{
+    UFFD_API, UFFD_EVENT_REMAP, UFFD_EVENT_REMOVE, UFFD_EVENT_UNMAP, UFFD_FEATURE_EVENT_REMAP,
+    UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_WP_ASYNC,
+    UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP, uffd_msg,
+    uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 
 use super::Linux;
 use super::raw::{self, Fd};
@@ -14,47 +22,26 @@ use crate::monitor::observer::Observer;
 use crate::monitor::status::USERFAULTFD;
 use crate::{Region, os};
 
-const USER_MODE_ONLY: usize = 1;
-const CLOSE_RANGE_UNSHARE: usize = 2;
-const API_VERSION: u64 = 0xaa;
-const UFFDIO_API: usize = 0xc018_aa3f;
-const UFFDIO_REGISTER: usize = 0xc020_aa00;
-const UFFDIO_UNREGISTER: usize = 0x8010_aa01;
-const UFFDIO_WRITEPROTECT: usize = 0xc018_aa06;
-const MODE_WRITE_PROTECT: u64 = 2;
-
-/// The remap, remove and unmap events. The fork event would need privileges.
-const EVENTS: u64 = (1 << 2) | (1 << 3) | (1 << 6);
-const HUGE_AND_SHARED_PAGES: u64 = 1 << 12;
-/// Admits every kind of mapping.
-const ASYNC_WRITE_PROTECT: u64 = 1 << 15;
-
-const EVENT_REMAP: u8 = 0x14;
-const EVENT_REMOVE: u8 = 0x15;
-const EVENT_UNMAP: u8 = 0x16;
+/// The fork event is left out, because it would need privileges.
+const EVENTS: u32 = UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_UNMAP;
 const MESSAGES_PER_READ: usize = 8;
 
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Message {
-    event: u8,
-    reserved: [u8; 7],
-    args: [usize; 3],
+fn events(message: uffd_msg) -> impl Iterator<Item = Event> {
+    // SAFETY: both variants are plain integers, and the kernel writes whole messages.
+    let (remove, remap) = unsafe { (message.arg.remove, message.arg.remap) };
+    let removed = || Region::between(remove.start as usize, remove.end as usize);
+    let events = match message.event.into() {
+        UFFD_EVENT_REMOVE => [Some(Event::Discarding(removed())), None],
+        UFFD_EVENT_UNMAP => [Some(Event::Unmapped(removed())), None],
+        UFFD_EVENT_REMAP => [remap.from, remap.to]
+            .map(|addr| Some(Event::Unmapped(Region::new(addr as usize, remap.len as usize)))),
+        _ => [None, None],
+    };
+    events.into_iter().flatten()
 }
 
-impl Message {
-    fn events(self) -> impl Iterator<Item = Event> {
-        let [first, second, len] = self.args;
-        let events = match self.event {
-            EVENT_REMOVE => [Some(Event::Discarding(Region::between(first, second))), None],
-            EVENT_UNMAP => [Some(Event::Unmapped(Region::between(first, second))), None],
-            EVENT_REMAP => {
-                [first, second].map(|addr| Some(Event::Unmapped(Region::new(addr, len))))
-            }
-            _ => [None, None],
-        };
-        events.into_iter().flatten()
-    }
+fn range(pages: Region) -> uffdio_range {
+    uffdio_range { start: pages.addr() as u64, len: pages.len() as u64 }
 }
 
 pub(super) struct Userfaultfd {
@@ -66,21 +53,23 @@ pub(super) struct Userfaultfd {
 
 impl Userfaultfd {
     pub(super) fn open() -> io::Result<Self> {
-        Self::with_features(EVENTS | HUGE_AND_SHARED_PAGES | ASYNC_WRITE_PROTECT)
-            .or_else(|_| Self::with_features(EVENTS | HUGE_AND_SHARED_PAGES))
+        // Asynchronous write protection admits every kind of mapping.
+        Self::with_features(EVENTS | UFFD_FEATURE_WP_HUGETLBFS_SHMEM | UFFD_FEATURE_WP_ASYNC)
+            .or_else(|_| Self::with_features(EVENTS | UFFD_FEATURE_WP_HUGETLBFS_SHMEM))
             .or_else(|_| Self::with_features(EVENTS))
             .map_err(io::Error::from_raw_os_error)
     }
 
-    fn with_features(features: u64) -> Result<Self, i32> {
+    fn with_features(features: u32) -> Result<Self, i32> {
         // SAFETY: it only creates a descriptor.
         let create = |flags: usize| unsafe { raw::call(libc::SYS_userfaultfd, [flags]) };
         let flags = (libc::O_CLOEXEC | libc::O_NONBLOCK) as usize;
         // Kernels before 5.11 neither know the flag nor need it.
-        let fd =
-            Fd(create(flags | USER_MODE_ONLY).or_else(|error| create(flags).map_err(|_| error))?);
+        let fd = Fd(create(flags | UFFD_USER_MODE_ONLY as usize)
+            .or_else(|error| create(flags).map_err(|_| error))?);
+        let mut api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
         // SAFETY: `struct uffdio_api`.
-        unsafe { fd.ioctl(UFFDIO_API, &mut [API_VERSION, features, 0]) }?;
+        unsafe { fd.ioctl(UFFDIO_API as usize, &mut api) }?;
         Ok(Self {
             fd,
             counts_events: kernel_counts_events(),
@@ -89,22 +78,27 @@ impl Userfaultfd {
     }
 
     pub(super) fn watch(&self, pages: Region) -> Result<usize, i32> {
-        let mut register = [pages.addr() as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
+        let mut register = uffdio_register {
+            range: range(pages),
+            mode: UFFDIO_REGISTER_MODE_WP.into(),
+            ioctls: 0,
+        };
         // SAFETY: `struct uffdio_register`.
-        unsafe { self.fd.ioctl(UFFDIO_REGISTER, &mut register) }
+        unsafe { self.fd.ioctl(UFFDIO_REGISTER as usize, &mut register) }
     }
 
     /// A failure only means that the unmap that follows is reported twice.
     pub(super) fn unwatch(&self, pages: Region) {
         // SAFETY: `struct uffdio_range`.
-        let _ = unsafe { self.fd.ioctl(UFFDIO_UNREGISTER, &mut [pages.addr(), pages.len()]) };
+        let _ = unsafe { self.fd.ioctl(UFFDIO_UNREGISTER as usize, &mut range(pages)) };
     }
 
     /// The kernel refuses an empty range with `EINVAL`, but while an event is outstanding it says
     /// `EAGAIN` first. Any other answer proves nothing, and counts as outstanding.
     pub(super) fn has_unread_event(&self) -> bool {
+        let mut nothing = uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
         // SAFETY: `struct uffdio_writeprotect`, for no pages.
-        unsafe { self.fd.ioctl(UFFDIO_WRITEPROTECT, &mut [0u64; 3]) != Err(libc::EINVAL) }
+        unsafe { self.fd.ioctl(UFFDIO_WRITEPROTECT as usize, &mut nothing) != Err(libc::EINVAL) }
     }
 
     /// Sleeps until there is an event. False means that the descriptor is no longer usable.
@@ -123,7 +117,7 @@ impl Userfaultfd {
     fn isolate(&self) {
         // SAFETY: the second call runs only once the table is this thread's own.
         unsafe {
-            let above = [self.fd.0 + 1, u32::MAX as usize, CLOSE_RANGE_UNSHARE];
+            let above = [self.fd.0 + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
             if raw::call(libc::SYS_close_range, above).is_ok() && self.fd.0 > 0 {
                 let _ = raw::call(libc::SYS_close_range, [0, self.fd.0 - 1]);
             }
@@ -158,13 +152,11 @@ fn read_once(observer: &Observer<Linux>, userfaultfd: &Userfaultfd) -> bool {
     }
     let mut usable = true;
     observer.read_events(|| {
-        let mut messages = [Message::default(); MESSAGES_PER_READ];
+        // SAFETY: a message holds only integers.
+        let mut messages: [uffd_msg; MESSAGES_PER_READ] = unsafe { mem::zeroed() };
         let read = userfaultfd.fd.read(&mut messages);
         usable = matches!(read, Ok(1..) | Err(libc::EAGAIN | libc::EINTR));
-        messages
-            .into_iter()
-            .take(read.unwrap_or(0) / size_of::<Message>())
-            .flat_map(Message::events)
+        messages.into_iter().take(read.unwrap_or(0) / size_of::<uffd_msg>()).flat_map(events)
     });
     usable
 }

@@ -6,6 +6,10 @@
 use std::ffi::c_long;
 use std::mem;
 
+use linux_raw_sys::general::{
+    MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_GUARD_INSTALL, MADV_HWPOISON, MADV_REMOVE,
+};
+
 use super::super::process::Process;
 use super::super::raw;
 use crate::Region;
@@ -28,13 +32,11 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
 
 /// How many mappings `shmdt` is assumed to pass over, at most, before it finds its segment.
 const SEGMENT_SEARCH: usize = 16;
-const MADV_DONTNEED_LOCKED: i32 = 24;
-const MADV_GUARD_INSTALL: i32 = 102;
-const DISCARDING_ADVICE: [i32; 6] = [
-    libc::MADV_DONTNEED,
-    libc::MADV_FREE,
-    libc::MADV_REMOVE,
-    libc::MADV_HWPOISON,
+const DISCARDING_ADVICE: [u32; 6] = [
+    MADV_DONTNEED,
+    MADV_FREE,
+    MADV_REMOVE,
+    MADV_HWPOISON,
     MADV_DONTNEED_LOCKED,
     MADV_GUARD_INSTALL,
 ];
@@ -177,7 +179,7 @@ impl Hook<'_> {
 
     fn madvise(&self) -> usize {
         let [addr, len, advice, ..] = self.call.args;
-        match self.pages(addr, len).filter(|_| DISCARDING_ADVICE.contains(&(advice as i32))) {
+        match self.pages(addr, len).filter(|_| DISCARDING_ADVICE.contains(&(advice as u32))) {
             Some(pages) => self.process.observer.discarding(pages, || self.call.run()),
             None => self.call.run(),
         }

@@ -7,6 +7,11 @@ use std::arch::{asm, naked_asm};
 use std::ffi::c_long;
 use std::ptr;
 
+use linux_raw_sys::general::membarrier_cmd::{
+    self, MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE,
+    MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE,
+};
+
 use super::super::raw;
 use super::calls::{HOOKED, dispatch};
 use crate::Region;
@@ -18,8 +23,6 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 const JUMP_TO_SELF: [u8; 2] = [0xeb, 0xfe];
 const CACHE_LINE: usize = 64;
-const MEMBARRIER_SYNC_CORE: usize = 1 << 5;
-const MEMBARRIER_REGISTER_SYNC_CORE: usize = 1 << 6;
 
 /// `mov $number, %eax`, or in `syscall()` the `mov 8(%rsp), %r9` that loads the last argument.
 fn displaced(number: Option<c_long>) -> Jump {
@@ -101,15 +104,16 @@ fn bytes_left_in_line(addr: usize) -> usize {
     CACHE_LINE - addr % CACHE_LINE
 }
 
-fn membarrier(command: usize) -> bool {
+fn membarrier(command: membarrier_cmd) -> bool {
     // SAFETY: it touches no memory.
-    unsafe { raw::call(libc::SYS_membarrier, [command]) }.is_ok()
+    unsafe { raw::call(libc::SYS_membarrier, [command as usize]) }.is_ok()
 }
 
 pub(super) fn can_write_jump(site: usize) -> bool {
     let room = bytes_left_in_line(site);
     room >= size_of::<Jump>()
-        || (room >= JUMP_TO_SELF.len() && membarrier(MEMBARRIER_REGISTER_SYNC_CORE))
+        || (room >= JUMP_TO_SELF.len()
+            && membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE))
 }
 
 /// # Safety
@@ -121,9 +125,9 @@ pub(super) unsafe fn write_jump(site: usize, jump: Jump) {
         if !tail.is_empty() {
             // No one store covers two lines, so threads that arrive meanwhile spin on the site.
             store_in_line(site, &JUMP_TO_SELF);
-            membarrier(MEMBARRIER_SYNC_CORE);
+            membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE);
             store_in_line(site + head.len(), tail);
-            membarrier(MEMBARRIER_SYNC_CORE);
+            membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE);
         }
         store_in_line(site, head);
     }
