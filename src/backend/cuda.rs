@@ -3,16 +3,28 @@
 //! The driver is loaded at run time, so nothing of CUDA is needed to build.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::{io, ptr};
 
-use cudarc::driver::sys::{
-    self, CUdeviceptr, CUmemorytype, CUpointer_attribute as Attribute, CUresult,
-};
+use libloading::Library;
 
 use crate::{Allocation, DeviceMemory, Region};
 
-/// A `CUresult`. cudarc's is an enum, for which a code from a newer driver would be undefined behaviour.
+// From cuda.h. Its enums are plain integers here, because a newer driver may return new values.
 type Status = c_uint;
+type Attribute = c_uint;
+type CUdeviceptr = u64;
+
+const CUDA_SUCCESS: Status = 0;
+const CU_MEMORYTYPE_DEVICE: c_uint = 2;
+const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: Attribute = 2;
+const CU_POINTER_ATTRIBUTE_BUFFER_ID: Attribute = 7;
+const CU_POINTER_ATTRIBUTE_IS_MANAGED: Attribute = 8;
+const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: Attribute = 9;
+const CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: Attribute = 11;
+const CU_POINTER_ATTRIBUTE_RANGE_SIZE: Attribute = 12;
+const CU_POINTER_ATTRIBUTE_MAPPING_SIZE: Attribute = 18;
+const CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: Attribute = 19;
 
 type Init = unsafe extern "C" fn(c_uint) -> Status;
 type DriverGetVersion = unsafe extern "C" fn(*mut c_int) -> Status;
@@ -63,20 +75,18 @@ impl Cuda {
     /// If there is no driver, if it is older than CUDA 11.7, or if it fails to start, as it does
     /// with no GPU.
     pub fn new() -> io::Result<Self> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(io::Error::new(
-                io::ErrorKind::NotFound,
-                "cannot load the CUDA driver, libcuda.so.1",
-            ));
-        }
-        // SAFETY: the driver is present, and each type is that of the function's declaration in cuda.h.
+        let driver = Driver::load()?;
+        // SAFETY: each type is that of the function's declaration in cuda.h.
         let (cuda, init, get_version) = unsafe {
             let cuda = Self {
-                get_error_name: function("cuGetErrorName")?,
-                pointer_get_attributes: function("cuPointerGetAttributes")?,
+                get_error_name: driver.function("cuGetErrorName")?,
+                pointer_get_attributes: driver.function("cuPointerGetAttributes")?,
             };
-            (cuda, function::<Init>("cuInit")?, function::<DriverGetVersion>("cuDriverGetVersion")?)
+            (
+                cuda,
+                driver.function::<Init>("cuInit")?,
+                driver.function::<DriverGetVersion>("cuDriverGetVersion")?,
+            )
         };
 
         let mut version = 0;
@@ -97,20 +107,14 @@ impl Cuda {
     fn describe(&self, addr: usize) -> io::Result<Pointer> {
         let mut pointer = Pointer::default();
         let query: [(Attribute, *mut c_void); 8] = [
-            (Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut pointer.memory_type).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut pointer.is_managed).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, (&raw mut pointer.buffer_id).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (&raw mut pointer.device).cast()),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                (&raw mut pointer.range_start).cast(),
-            ),
-            (Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut pointer.range_size).cast()),
-            (
-                Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
-                (&raw mut pointer.mapping_start).cast(),
-            ),
-            (Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE, (&raw mut pointer.mapping_size).cast()),
+            (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut pointer.memory_type).cast()),
+            (CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut pointer.is_managed).cast()),
+            (CU_POINTER_ATTRIBUTE_BUFFER_ID, (&raw mut pointer.buffer_id).cast()),
+            (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (&raw mut pointer.device).cast()),
+            (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (&raw mut pointer.range_start).cast()),
+            (CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut pointer.range_size).cast()),
+            (CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, (&raw mut pointer.mapping_start).cast()),
+            (CU_POINTER_ATTRIBUTE_MAPPING_SIZE, (&raw mut pointer.mapping_size).cast()),
         ];
         let (mut attributes, mut answers) = (query.map(|pair| pair.0), query.map(|pair| pair.1));
         // SAFETY: both arrays have the given length, and each answer has room for its attribute.
@@ -127,7 +131,7 @@ impl Cuda {
     }
 
     fn check(&self, call: &str, status: Status) -> io::Result<()> {
-        if status == CUresult::CUDA_SUCCESS as Status {
+        if status == CUDA_SUCCESS {
             return Ok(());
         }
         let mut name = ptr::null();
@@ -148,7 +152,7 @@ impl DeviceMemory for Cuda {
                 "{addr:#x} is CUDA managed memory, whose pages migrate"
             )));
         }
-        if pointer.memory_type != CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint {
+        if pointer.memory_type != CU_MEMORYTYPE_DEVICE {
             return Ok(None);
         }
         match (pointer.region_around(addr), u32::try_from(pointer.device)) {
@@ -176,16 +180,30 @@ impl Pointer {
     }
 }
 
-/// Looks a function up without cudarc's wrappers, which panic if it is missing.
-///
-/// # Safety
-/// The driver must be present, and `F` must be the function's type.
-unsafe fn function<F: Copy>(name: &str) -> io::Result<F> {
-    // SAFETY: the caller's promise. cudarc never unloads the library, so the pointer stays valid.
-    let symbol = unsafe { sys::culib().get::<F>(name.as_bytes()) };
-    symbol
-        .map(|function| *function)
-        .map_err(|_| unsupported(format!("the CUDA driver has no {name}")))
+/// Never unloaded: the driver starts threads, and its functions are kept as plain pointers.
+struct Driver(ManuallyDrop<Library>);
+
+impl Driver {
+    fn load() -> io::Result<Self> {
+        ["libcuda.so", "libcuda.so.1"]
+            .into_iter()
+            // SAFETY: loading the driver runs only its own initialisers.
+            .find_map(|name| unsafe { Library::new(name) }.ok())
+            .map(|library| Self(ManuallyDrop::new(library)))
+            .ok_or_else(|| {
+                io::Error::new(io::ErrorKind::NotFound, "cannot load the CUDA driver, libcuda.so.1")
+            })
+    }
+
+    /// # Safety
+    /// `F` must be the function's type.
+    unsafe fn function<F: Copy>(&self, name: &str) -> io::Result<F> {
+        // SAFETY: the caller's promise.
+        let symbol = unsafe { self.0.get::<F>(name.as_bytes()) };
+        symbol
+            .map(|function| *function)
+            .map_err(|_| unsupported(format!("the CUDA driver has no {name}")))
+    }
 }
 
 fn unsupported(message: String) -> io::Error {

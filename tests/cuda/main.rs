@@ -3,14 +3,15 @@
 //! A process loads one driver for good, so each test has a process of its own.
 #![cfg(feature = "cuda")]
 
+mod driver;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::ffi::{CString, c_int};
 use std::process::{self, Command};
 use std::{env, fs, io, ptr};
 
-use cudarc::driver::sys;
+use driver::{allocate, free};
+use libloading::Library;
 use pincache::backend::cuda::Cuda;
 use pincache::{
     Access, Cache, DeviceMemory, ErrorKind, Memory, Mode, Monitor, Region, RegisterError,
@@ -20,53 +21,27 @@ use support::{isolated, skip};
 
 const MIB: usize = 1 << 20;
 
-/// Compiles the stand-in and loads it. Its soname makes it answer every later search for the driver.
-fn load_stand_in(defines: &[&str]) {
+/// Compiles the stand-in and loads it. It then answers every search for `soname`.
+fn load_stand_in(soname: &str, defines: &[&str]) -> Library {
     let library = format!("{}/libcuda-{}.so", env!("CARGO_TARGET_TMPDIR"), process::id());
     let compiler = Command::new(env::var("CC").unwrap_or("cc".into()))
-        .args([
-            "-shared",
-            "-fPIC",
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-Wl,-soname,libcuda.so",
-            "-o",
-            &library,
-        ])
+        .args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", &library])
+        .arg(format!("-Wl,-soname,{soname}"))
         .args(defines)
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/stand_in.c"))
         .status();
     assert!(compiler.expect("a C compiler").success());
-    let path = CString::new(library.as_str()).unwrap();
     // SAFETY: the library has no initialisers.
-    assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
+    let loaded = unsafe { Library::new(&library) }.unwrap();
     fs::remove_file(library).unwrap();
-}
-
-/// Calls one of the stand-in's own functions, which take a `T` and return nothing.
-fn tell_stand_in<T>(name: &str, argument: T) {
-    // SAFETY: the callers pass the type that the function takes.
-    unsafe { sys::culib().get::<unsafe extern "C" fn(T)>(name.as_bytes()).unwrap()(argument) };
+    loaded
 }
 
 fn with_stand_in(test: impl FnOnce(Cuda)) {
     isolated(|| {
-        load_stand_in(&[]);
+        let _stand_in = load_stand_in("libcuda.so", &[]);
         test(Cuda::new().unwrap());
     });
-}
-
-fn allocate(len: usize) -> Region {
-    let mut address = 0;
-    // SAFETY: the call writes one address.
-    unsafe { sys::cuMemAlloc_v2(&raw mut address, len) }.result().unwrap();
-    Region::new(address as usize, len)
-}
-
-fn free(buffer: Region) {
-    // SAFETY: the buffer came from `allocate`, and no test touches device memory.
-    unsafe { sys::cuMemFree_v2(buffer.addr() as u64) }.result().unwrap();
 }
 
 /// Its handle is what it was asked to register.
@@ -116,7 +91,7 @@ fn check_a_buffers_life(cuda: Cuda, device: u32) -> bool {
 #[test]
 fn a_new_buffer_at_an_old_address_is_registered_afresh() {
     with_stand_in(|cuda| {
-        tell_stand_in::<c_int>("stand_in_use_device", 3);
+        driver::use_device(3);
         assert!(check_a_buffers_life(cuda, 3));
     });
 }
@@ -129,7 +104,7 @@ fn a_real_gpu_behaves_like_the_stand_in() {
             Ok(cuda) => cuda,
             Err(error) => return skip(format_args!("needs a GPU: {error}")),
         };
-        let _context = cudarc::driver::CudaContext::new(0).unwrap();
+        driver::enter_first_device();
         check_a_buffers_life(cuda, 0);
     });
 }
@@ -138,7 +113,7 @@ fn a_real_gpu_behaves_like_the_stand_in() {
 fn a_mapping_within_a_reserved_range_is_an_allocation_of_its_own() {
     with_stand_in(|cuda| {
         let [_, buffer] = [allocate(2 * MIB), allocate(2 * MIB)];
-        tell_stand_in("stand_in_reserve_around", buffer.addr() as u64);
+        driver::reserve_around(buffer);
         assert_eq!(cuda.allocation_at(buffer.addr() + 5).unwrap().unwrap().region(), buffer);
     });
 }
@@ -146,19 +121,9 @@ fn a_mapping_within_a_reserved_range_is_an_allocation_of_its_own() {
 #[test]
 fn page_locked_memory_is_the_hosts_and_managed_memory_is_refused() {
     with_stand_in(|cuda| {
-        let (mut host, mut managed) = (ptr::null_mut(), 0);
-        // SAFETY: each call writes one address.
-        unsafe {
-            sys::cuMemAllocHost_v2(&raw mut host, MIB).result().unwrap();
-            sys::cuMemAllocManaged(&raw mut managed, MIB, 1).result().unwrap();
-        }
-        assert!(cuda.allocation_at(host.addr()).unwrap().is_none());
-        assert!(
-            cuda.allocation_at(managed as usize)
-                .unwrap_err()
-                .to_string()
-                .contains("managed memory")
-        );
+        assert!(cuda.allocation_at(driver::allocate_page_locked(MIB)).unwrap().is_none());
+        let error = cuda.allocation_at(driver::allocate_managed(MIB)).unwrap_err();
+        assert!(error.to_string().contains("managed memory"), "{error}");
     });
 }
 
@@ -168,10 +133,10 @@ fn a_failed_query_is_an_error_or_a_miss() {
         let (cache, buffer) = (cache_with(cuda), allocate(MIB));
         for (status, name) in [(4, "CUDA_ERROR_DEINITIALIZED"), (12345, "an unknown error (12345)")]
         {
-            tell_stand_in::<c_int>("stand_in_fail_queries", 0);
+            driver::fail_queries(0);
             registered(&cache, buffer).unwrap();
 
-            tell_stand_in::<c_int>("stand_in_fail_queries", status);
+            driver::fail_queries(status);
             assert!(cache.find(buffer, Access::LOCAL_READ).is_none());
             let error = registered(&cache, buffer).unwrap_err();
             assert!(
@@ -190,7 +155,7 @@ fn a_driver_that_cannot_be_used_is_an_error() {
         ("-DNO_POINTER_QUERY", "no cuPointerGetAttributes"),
     ] {
         support::Child::new(define).run(|| {
-            load_stand_in(&[define]);
+            let _stand_in = load_stand_in("libcuda.so", &[define]);
             let error = Cuda::new().unwrap_err();
             assert!(error.to_string().contains(cause), "{error}");
         });
@@ -198,10 +163,24 @@ fn a_driver_that_cannot_be_used_is_an_error() {
 }
 
 #[test]
+fn the_driver_is_found_under_either_name_and_stays_loaded() {
+    for soname in ["libcuda.so", "libcuda.so.1"] {
+        support::Child::new(soname).run(|| {
+            if driver::open().is_some() {
+                return skip("this machine has a CUDA driver");
+            }
+            let stand_in = load_stand_in(soname, &[]);
+            Cuda::new().unwrap();
+            drop(stand_in);
+            assert!(driver::open().is_some(), "its file is gone, so only a loaded copy is found");
+        });
+    }
+}
+
+#[test]
 fn a_missing_driver_is_an_error() {
     isolated(|| {
-        // SAFETY: loading the driver runs only its own initialisers.
-        if unsafe { sys::is_culib_present() } {
+        if driver::open().is_some() {
             return skip("this machine has a CUDA driver");
         }
         assert_eq!(Cuda::new().unwrap_err().kind(), io::ErrorKind::NotFound);

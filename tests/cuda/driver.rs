@@ -1,0 +1,90 @@
+//! The calls that set the scene, made on the driver that `Cuda::new` has loaded.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+
+use libloading::Library;
+use pincache::Region;
+
+const CU_MEM_ATTACH_GLOBAL: c_uint = 1;
+
+/// Calls a function by name. It needs an `unsafe` block: the types must be those declared in C.
+macro_rules! call {
+    ($name:ident($($argument:expr => $type:ty),*) $(-> $result:ty)?) => {
+        open()
+            .expect("a driver")
+            .get::<unsafe extern "C" fn($($type),*) $(-> $result)?>(stringify!($name).as_bytes())
+            .unwrap()($($argument),*)
+    };
+}
+
+pub fn open() -> Option<Library> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    ["libcuda.so", "libcuda.so.1"].into_iter().find_map(|name| unsafe { Library::new(name) }.ok())
+}
+
+#[track_caller]
+fn check(status: c_uint) {
+    assert_eq!(status, 0, "the driver refused");
+}
+
+/// A real driver allocates only for a thread that has a current context.
+pub fn enter_first_device() {
+    type Context = *mut c_void;
+    let (mut device, mut context) = (0, ptr::null_mut());
+    // SAFETY: the types are those of cuda.h, and each pointer is to one value.
+    unsafe {
+        check(call!(cuDeviceGet(&raw mut device => *mut c_int, 0 => c_int) -> c_uint));
+        check(call!(
+            cuDevicePrimaryCtxRetain(&raw mut context => *mut Context, device => c_int) -> c_uint
+        ));
+        check(call!(cuCtxSetCurrent(context => Context) -> c_uint));
+    }
+}
+
+pub fn allocate(len: usize) -> Region {
+    let mut addr = 0;
+    // SAFETY: the types are those of cuda.h, and the call writes one address.
+    check(unsafe { call!(cuMemAlloc_v2(&raw mut addr => *mut u64, len => usize) -> c_uint) });
+    Region::new(addr as usize, len)
+}
+
+pub fn allocate_page_locked(len: usize) -> usize {
+    let mut start = ptr::null_mut();
+    // SAFETY: the types are those of cuda.h, and the call writes one address.
+    check(unsafe {
+        call!(cuMemAllocHost_v2(&raw mut start => *mut *mut c_void, len => usize) -> c_uint)
+    });
+    start.addr()
+}
+
+pub fn allocate_managed(len: usize) -> usize {
+    let (mut addr, flags) = (0, CU_MEM_ATTACH_GLOBAL);
+    // SAFETY: the types are those of cuda.h, and the call writes one address.
+    check(unsafe {
+        call!(cuMemAllocManaged(&raw mut addr => *mut u64, len => usize, flags => c_uint) -> c_uint)
+    });
+    addr as usize
+}
+
+pub fn free(buffer: Region) {
+    // SAFETY: the type is that of cuda.h, and no test touches device memory.
+    check(unsafe { call!(cuMemFree_v2(buffer.addr() as u64 => u64) -> c_uint) });
+}
+
+// Only the stand-in has the rest.
+
+pub fn use_device(device: c_int) {
+    // SAFETY: the type is that of stand_in.c.
+    unsafe { call!(stand_in_use_device(device => c_int)) }
+}
+
+pub fn fail_queries(status: c_int) {
+    // SAFETY: the type is that of stand_in.c.
+    unsafe { call!(stand_in_fail_queries(status => c_int)) }
+}
+
+pub fn reserve_around(buffer: Region) {
+    // SAFETY: the type is that of stand_in.c.
+    unsafe { call!(stand_in_reserve_around(buffer.addr() as u64 => u64)) }
+}
