@@ -27,10 +27,9 @@
 mod grant;
 mod key;
 mod layout;
+mod map;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::Arc;
 use std::{fmt, io};
 
 pub use self::grant::{Grant, Operation, Refusal};
@@ -38,10 +37,9 @@ use self::key::Record;
 pub use self::key::{Key, Removal};
 pub use self::layout::Addressing;
 use self::layout::Layout;
+use self::map::Map;
 use crate::engine::Liveness;
 use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
-
-type Records = HashMap<u64, Arc<Record>>;
 
 /// A table of keys. Clones share it, so one can go to a cache and another to a progress thread.
 ///
@@ -51,13 +49,13 @@ type Records = HashMap<u64, Arc<Record>>;
 #[derive(Clone)]
 pub struct KeyTable {
     addressing: Addressing,
-    records: Arc<RwLock<Records>>,
+    records: Arc<Map<Record>>,
 }
 
 impl KeyTable {
     /// An empty table, whose peers name bytes as `addressing` says.
     pub fn new(addressing: Addressing) -> Self {
-        Self { addressing, records: Arc::default() }
+        Self { addressing, records: Arc::new(Map::new()) }
     }
 
     /// Gives one key to exactly the bytes of `buffers`, which peers see joined end to end.
@@ -86,12 +84,15 @@ impl KeyTable {
     /// # Errors
     /// [`NotFound`](io::ErrorKind::NotFound) if the key came from another table.
     pub fn remove(&self, key: Key) -> io::Result<Removal> {
-        match self.records_mut().entry(key.value()) {
-            Entry::Occupied(entry) if Arc::ptr_eq(entry.get(), &key.0) => {
-                Ok(Removal(entry.remove()))
-            }
-            _ => Err(io::Error::new(io::ErrorKind::NotFound, "the key belongs to another table")),
+        if !self.records.remove(key.value(), &key.0) {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                "the key belongs to another table",
+            ));
         }
+        // A lookup that began earlier may still find the record.
+        key.0.refuse_new_uses();
+        Ok(Removal(key.0))
     }
 
     /// Checks a peer's request for `operation` on `len` bytes at `address`. Any values are safe to pass.
@@ -105,12 +106,8 @@ impl KeyTable {
         len: u64,
         operation: Operation,
     ) -> Result<Grant, Refusal> {
-        // The use starts under the lock, so that a removal either hides the key or sees the use.
-        let records = self.records.read().unwrap_or_else(PoisonError::into_inner);
-        let usage = records.get(&key).and_then(Record::start_use).ok_or(Refusal::UnknownKey)?;
-        // Letting go of a cache's entry can deregister it, which takes the lock for writing.
-        drop(records);
-        Grant::check(usage, address, len, operation)
+        let usage = self.records.get(key, &map::pin()).and_then(|record| record.start_use());
+        Grant::check(usage.ok_or(Refusal::UnknownKey)?, address, len, operation)
     }
 
     fn add(
@@ -121,23 +118,21 @@ impl KeyTable {
         liveness: Option<Liveness>,
     ) -> io::Result<Key> {
         let layout = Layout::new(buffers, self.addressing)?;
+        let mut record = Record::new(layout, access, liveness);
         loop {
             let value = requested.map_or_else(getrandom::u64, Ok)?;
-            if let Entry::Vacant(entry) = self.records_mut().entry(value) {
-                let record = Arc::new(Record::new(value, layout, access, liveness));
-                return Ok(Key(entry.insert(record).clone()));
-            }
-            if requested.is_some() {
-                return Err(io::Error::new(
-                    io::ErrorKind::AlreadyExists,
-                    format!("key {value:#x} is already in use"),
-                ));
+            record.value = value;
+            match self.records.insert(value, record) {
+                Ok(record) => return Ok(Key(record)),
+                Err(refused) if requested.is_none() => record = refused,
+                Err(_) => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::AlreadyExists,
+                        format!("key {value:#x} is already in use"),
+                    ));
+                }
             }
         }
-    }
-
-    fn records_mut(&self) -> RwLockWriteGuard<'_, Records> {
-        self.records.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -166,5 +161,23 @@ impl Registrar for KeyTable {
 impl fmt::Debug for KeyTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KeyTable").field("addressing", &self.addressing).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lookup_that_a_removal_overtakes_starts_no_use() {
+        static BYTES: [u8; 8] = [0; 8];
+        let table = KeyTable::new(Addressing::Offset);
+        // SAFETY: the bytes are static and never change.
+        let key = unsafe { table.insert(&[Region::of(&BYTES)], Access::REMOTE_READ, Some(7)) };
+        let guard = map::pin();
+        let record = table.records.get(7, &guard).unwrap();
+        assert!(record.start_use().is_some());
+        table.remove(key.unwrap()).unwrap().wait();
+        assert!(record.start_use().is_none());
     }
 }

@@ -17,13 +17,20 @@ pub struct Key(pub(super) Arc<Record>);
 pub struct Removal(pub(super) Arc<Record>);
 
 pub(super) struct Record {
-    value: u64,
+    pub(super) value: u64,
     pub(super) layout: Layout,
     pub(super) access: Access,
     /// The cache entry behind the key, if a cache asked for it.
     liveness: Option<Liveness>,
-    uses: Mutex<usize>,
+    uses: Mutex<Uses>,
     unused: Condvar,
+}
+
+/// Under one lock, so that a removal either refuses a use or sees it.
+#[derive(Default)]
+struct Uses {
+    count: usize,
+    removed: bool,
 }
 
 /// One counted use of a record.
@@ -50,38 +57,44 @@ impl Key {
 impl Removal {
     /// Waits until every [`Grant`](super::Grant) of the key is dropped. The caller must hold none.
     pub fn wait(&self) {
-        drop(self.0.unused.wait_while(self.0.uses(), |uses| *uses > 0));
+        drop(self.0.unused.wait_while(self.0.uses(), |uses| uses.count > 0));
     }
 
     /// Waits for at most `timeout`, and tells whether the removal is done. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        let waited = self.0.unused.wait_timeout_while(self.0.uses(), timeout, |uses| *uses > 0);
+        let waited =
+            self.0.unused.wait_timeout_while(self.0.uses(), timeout, |uses| uses.count > 0);
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 }
 
 impl Record {
-    pub(super) fn new(
-        value: u64,
-        layout: Layout,
-        access: Access,
-        liveness: Option<Liveness>,
-    ) -> Self {
-        Self { value, layout, access, liveness, uses: Mutex::new(0), unused: Condvar::new() }
+    /// Its `value` is yet to be chosen.
+    pub(super) fn new(layout: Layout, access: Access, liveness: Option<Liveness>) -> Self {
+        Self { value: 0, layout, access, liveness, uses: Mutex::default(), unused: Condvar::new() }
     }
 
-    /// `None` if the cache's entry has lost its pages. The record must still be in its table, or
-    /// `liveness` could stand for another entry.
+    /// `None` if the key has been removed, or the cache's entry has lost its pages.
     pub(super) fn start_use(self: &Arc<Self>) -> Option<Usage> {
+        let mut uses = self.uses();
+        if uses.removed {
+            return None;
+        }
+        // The lock keeps `deregister` from returning, after which `liveness` could stand for another
+        // entry. No hold may be dropped under it, since that can call `deregister`.
         let hold = match &self.liveness {
             Some(entry) => Some(entry.hold()?),
             None => None,
         };
-        *self.uses() += 1;
+        uses.count += 1;
         Some(Usage { record: self.clone(), _hold: hold })
     }
 
-    fn uses(&self) -> MutexGuard<'_, usize> {
+    pub(super) fn refuse_new_uses(&self) {
+        self.uses().removed = true;
+    }
+
+    fn uses(&self) -> MutexGuard<'_, Uses> {
         self.uses.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -89,8 +102,8 @@ impl Record {
 impl Drop for Usage {
     fn drop(&mut self) {
         let mut uses = self.record.uses();
-        *uses -= 1;
-        if *uses == 0 {
+        uses.count -= 1;
+        if uses.count == 0 {
             self.record.unused.notify_all();
         }
     }
@@ -105,6 +118,6 @@ impl fmt::Debug for Key {
 
 impl fmt::Debug for Removal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Removal").field("grants", &*self.0.uses()).finish()
+        f.debug_struct("Removal").field("grants", &self.0.uses().count).finish()
     }
 }
