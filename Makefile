@@ -3,7 +3,7 @@
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 
-.PHONY: all test test-rust test-loom test-capi test-mutants test-packaging lint bench
+.PHONY: all test test-rust test-loom test-capi test-mutants test-packaging generated lint bench
 
 all:
 	$(CARGO) build --release --workspace --exclude pincache-loom-tests
@@ -26,6 +26,11 @@ test-mutants:
 test-packaging:
 	tests/packaging/run.sh
 
+# The files that follow from the sources. Their tests fail while they are out of date.
+generated:
+	REWRITE_GENERATED=1 $(CARGO) test --package pincache-capi --test header
+	REWRITE_GENERATED=1 $(CARGO) test --package pincache --test manual
+
 lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --all-features -- -D warnings
@@ -35,9 +40,9 @@ lint:
 	loom_tests/mutants/run.sh --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 
-# BENCH picks one of operations, scaling and transfers.
+# BENCH picks one of operations, scaling, transfers and grants.
 bench:
-	$(CARGO) bench --package pincache --bench "$(or $(BENCH),*)"
+	$(CARGO) bench --package pincache --features key-table --bench "$(or $(BENCH),*)"
 
 -include capi/capi.mk
 -include tests/compat/compat.mk

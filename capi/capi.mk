@@ -15,7 +15,7 @@ capi_soname := libpincache.so.0
 capi_static_libs := -lpthread -ldl -lm -lrt -lutil
 capi_root = $(DESTDIR)$(abspath $(PREFIX))
 
-.PHONY: install install-lib install-openmpi header test-capi capi-build
+.PHONY: install install-lib install-openmpi test-capi capi-build
 
 install: install-lib
 	$(CARGO) build --release --package pincache-cli --target-dir "$(capi_target)"
@@ -58,9 +58,6 @@ $(capi_out)/libpincache.a: $(capi_cargo_out)/libpincache_capi.a
 	    --remove-section=.llvmbc --remove-section=.llvmcmd "$(capi_out)/pincache.o"
 	rm -f "$@"
 	$(AR) rcs "$@" "$(capi_out)/pincache.o"
-
-header:
-	REWRITE_HEADER=1 $(CARGO) test --package pincache-capi --test header
 
 test-capi:
 	$(CARGO) test --package pincache-capi --test header

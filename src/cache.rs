@@ -5,42 +5,14 @@ use std::io::Write;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::engine::{Books, Engine};
+use crate::engine::{Engine, Policy};
 use crate::error::Cause;
-
+use crate::monitor::{self, Watch};
 use crate::reaper::Reaper;
 use crate::{
-    Access, Builder, EntryInfo, Error, Region, Registrar, Registration, RegistrationMut, Rung,
-    Stats,
+    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, Region, Registrar, Registration,
+    RegistrationMut, Rung, Stats, os,
 };
-
-/// How a request uses the cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Mode {
-    /// Reuses a registration if one fits, and leaves a new one for later requests.
-    #[default]
-    Cached,
-    /// Registers just these pages with just these rights, shares them with nobody, and deregisters
-    /// them on release.
-    Bypass,
-    /// Always registers anew. Other requests may share the registration while it is held, and the
-    /// last release deregisters it.
-    Persistent,
-}
-
-/// The limits and the LRU order of a cache, for others to join with [`Builder::budget`].
-///
-/// The registrations of all its caches count against the limits, and a cache that needs room evicts
-/// the least recently used of them all. So each registrar can be called by users of the other caches.
-#[derive(Clone)]
-pub struct Budget(pub(crate) Arc<Books>);
-
-impl fmt::Debug for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Budget").finish_non_exhaustive()
-    }
-}
 
 /// A cache of the registrations that `R` makes. Clones are the same cache.
 ///
@@ -57,7 +29,7 @@ impl fmt::Debug for Budget {
 /// }
 /// ```
 pub struct Cache<R> {
-    engine: Arc<Engine>,
+    engine: Engine,
     registrar: Arc<R>,
     owner: Arc<Owner>,
     /// Invariant in `R`: a supertype could have another handle type than the engine stores.
@@ -66,13 +38,13 @@ pub struct Cache<R> {
 
 /// Closes the cache when the last clone goes.
 struct Owner {
-    engine: Arc<Engine>,
+    engine: Engine,
     reaper: Option<Reaper>,
     print_stats: bool,
 }
 
 impl Owner {
-    fn wind_up(&self) {
+    fn after_close(&self) {
         if let Some(reaper) = &self.reaper {
             reaper.stop(&self.engine);
         }
@@ -90,7 +62,7 @@ impl Drop for Owner {
             // The thread is the parent's, so its handle means nothing here.
             std::mem::forget(self.reaper.take());
         } else if self.engine.abandon() {
-            self.wind_up();
+            self.after_close();
         }
     }
 }
@@ -102,21 +74,42 @@ impl Cache<()> {
     }
 }
 
-impl<R: Registrar> Cache<R> {
-    pub(crate) fn start(
-        engine: Arc<Engine>,
-        registrar: Arc<R>,
-        reaper: bool,
-        print_stats: bool,
-    ) -> Result<Self, Error> {
-        let mut owner = Owner { engine: engine.clone(), reaper: None, print_stats: false };
-        if reaper {
-            owner.reaper = Some(Reaper::start(&engine)?);
-        }
-        owner.print_stats = print_stats;
-        Ok(Self { engine, registrar, owner: Arc::new(owner), exactly: PhantomData })
+impl Builder {
+    /// Builds the cache. The first to use a monitor starts it for the whole process.
+    ///
+    /// # Errors
+    /// A variable has a bad value, settings contradict each other, a monitor that was asked for by name
+    /// cannot work, or the system refuses a thread.
+    pub fn build<R: Registrar>(self, registrar: R) -> Result<Cache<R>, Error> {
+        self.build_watched(registrar, monitor::attach)
     }
 
+    pub(crate) fn build_watched<R: Registrar>(
+        self,
+        registrar: R,
+        attach: impl FnOnce(Monitor, bool) -> Result<Arc<dyn Watch>, Error>,
+    ) -> Result<Cache<R>, Error> {
+        let (settings, budget) = self.resolve()?;
+        let watch = attach(settings.monitor(), settings.cache_shared_mappings())?;
+        let policy = Policy {
+            leave_pinned: settings.leave_pinned(),
+            merge: settings.merge(),
+            page_size: os::page_size(),
+            devices: self.devices,
+        };
+        let registrar = Arc::new(registrar);
+        let engine = Engine::open(policy, registrar.clone(), watch, budget)?;
+        // Made first, so that it closes the engine if the reaper cannot start.
+        let mut owner = Owner { engine: engine.clone(), reaper: None, print_stats: false };
+        if settings.reaper() {
+            owner.reaper = Some(Reaper::start(&engine)?);
+        }
+        owner.print_stats = settings.print_stats();
+        Ok(Cache { engine, registrar, owner: Arc::new(owner), exactly: PhantomData })
+    }
+}
+
+impl<R: Registrar> Cache<R> {
     /// Registers `buffer` for local use, or finds that it already is.
     ///
     /// # Errors
@@ -182,14 +175,16 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         mode: Mode,
     ) -> Result<Registration<'static, R>, Error> {
-        self.engine.request(region, access, mode).map(Registration::new)
+        // SAFETY: the engine gives holds on completed entries, and its registrar is an `R`.
+        self.engine.request(region, access, mode).map(|hold| unsafe { Registration::new(hold) })
     }
 
     /// A registration that covers `region` with at least these rights, if there is one. It never
     /// registers.
     #[inline]
     pub fn find(&self, region: Region, access: Access) -> Option<Registration<'static, R>> {
-        self.engine.find(region, access).map(Registration::new)
+        // SAFETY: as in `register_raw`.
+        self.engine.find(region, access).map(|hold| unsafe { Registration::new(hold) })
     }
 
     /// Declares that the pages of `region` are about to be replaced, or have been. No later request
@@ -227,7 +222,7 @@ impl<R: Registrar> Cache<R> {
     /// deregister: the cache is closed all the same.
     pub fn close(&self) -> Result<(), Error> {
         if self.engine.close()? {
-            self.owner.wind_up();
+            self.owner.after_close();
         }
         self.engine.check_deregistrations()
     }
@@ -260,7 +255,7 @@ impl<R: Registrar> Cache<R> {
 
     /// This cache's budget, for other caches to share.
     pub fn budget(&self) -> Budget {
-        Budget(self.engine.books.clone())
+        Budget(self.engine.budget.clone())
     }
 
     /// The registrar that the cache was built with.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::{Monitor, Region};
+use crate::Region;
 
 /// The kinds of [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +60,8 @@ pub(crate) enum Cause {
          ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})"
     )]
     Exhausted { asked: Region, why: Shortage, pinned: usize, regions: usize, memlock: String },
+    #[error("cannot cache {0}: its pages cannot be watched, or a limit leaves no room")]
+    Uncacheable(Region),
     #[error("cannot register {0}: {1}")]
     Backend(Region, io::Error),
     #[error("cannot tell whether {0:#x} is device memory: {1}")]
@@ -67,7 +69,7 @@ pub(crate) enum Cause {
     #[error("{0}")]
     Setting(String),
     #[error("monitor={0} cannot work in this process: {1}")]
-    Monitor(Monitor, String),
+    Monitor(String, String),
     #[error("cannot close the cache: {0} registrations are still held")]
     Busy(usize),
     #[error("the cache is closed")]
@@ -99,7 +101,7 @@ impl Error {
             | Cause::OutsideAllocation(..)
             | Cause::RemoteRights => ErrorKind::InvalidRequest,
             Cause::Unmapped(_) => ErrorKind::Unmapped,
-            Cause::Exhausted { .. } => ErrorKind::Exhausted,
+            Cause::Exhausted { .. } | Cause::Uncacheable(_) => ErrorKind::Exhausted,
             Cause::Backend(..) => ErrorKind::Backend,
             Cause::DeviceQuery(..) => ErrorKind::DeviceQuery,
             Cause::Setting(_) => ErrorKind::InvalidSetting,

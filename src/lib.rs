@@ -56,12 +56,14 @@ compile_error!("pincache needs 64-bit Linux");
 
 mod access;
 pub mod backend;
-mod bare_thread;
+mod budget;
 mod cache;
 mod device;
+mod doorbell;
 mod engine;
+mod entry;
 mod error;
-mod index;
+mod mode;
 #[cfg(pincache_loom)]
 pub mod model;
 mod monitor;
@@ -73,18 +75,22 @@ mod registration;
 mod revocation;
 mod settings;
 mod stats;
+mod store;
 mod sync;
+mod tree;
 
 pub use access::Access;
-pub use cache::{Budget, Cache, Mode};
+pub use budget::Budget;
+pub use cache::Cache;
 pub use device::{Allocation, DeviceMemory, Memory};
 pub use error::{Error, ErrorKind};
+pub use mode::Mode;
 pub use monitor::{Monitor, Rung};
 pub use region::Region;
 pub use registrar::{RegisterError, Registrar, Request};
 pub use registration::{Registration, RegistrationMut};
 pub use revocation::Revocation;
-pub use settings::Builder;
+pub use settings::{Builder, Setting};
 pub use stats::{EntryInfo, EntryStatus, Stats, Usage};
 
 /// Runs the manual's examples as tests.

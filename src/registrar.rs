@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::engine::Engine;
-use crate::index::EntryRef;
+use crate::entry::Entry;
+use crate::monitor::Watch;
 use crate::{Access, Memory, Region};
 
 /// Registers memory with a device, and deregisters it.
@@ -75,16 +75,13 @@ impl From<io::Error> for RegisterError {
 
 /// What a [`Registrar`] is asked to register.
 pub struct Request<'a> {
+    /// It is pending.
+    pub(crate) entry: Entry<'a>,
     #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
-    engine: &'a Arc<Engine>,
-    entry: EntryRef,
+    pub(crate) watch: &'a Arc<dyn Watch>,
 }
 
-impl<'a> Request<'a> {
-    pub(crate) fn new(engine: &'a Arc<Engine>, entry: EntryRef) -> Self {
-        Self { engine, entry }
-    }
-
+impl Request<'_> {
     /// The range to pin: whole pages of host memory, or (part of) one device allocation.
     pub fn region(&self) -> Region {
         self.entry.region()
@@ -98,11 +95,6 @@ impl<'a> Request<'a> {
     /// The kind of memory, and its device.
     pub fn memory(&self) -> Memory {
         self.entry.memory()
-    }
-
-    #[cfg(feature = "key-table")]
-    pub(crate) fn liveness(&self) -> crate::engine::Liveness {
-        crate::engine::Liveness::new(self.engine, self.entry)
     }
 }
 

@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use crate::engine::{Hold, handle_in};
+use crate::store::callback::handle_in;
+use crate::store::hold::Hold;
 use crate::{Access, Region, Registrar, Revocation};
 
 /// Keeps a registration valid until it is dropped, on any thread.
@@ -50,15 +51,17 @@ impl Drop for Borrow<'_> {
 }
 
 impl<R: Registrar> Registration<'_, R> {
-    /// `hold` must be on a completed entry that `R` registered.
+    /// # Safety
+    /// `hold` is on a completed entry that an `R` registered.
     #[inline(always)]
-    pub(crate) fn new(hold: Hold) -> Self {
+    pub(crate) unsafe fn new(hold: Hold) -> Self {
         Self { hold, _borrow: Borrow(PhantomData), registrar: PhantomData }
     }
 
     #[inline(always)]
     pub(crate) fn unborrowed(self) -> Registration<'static, R> {
-        Registration::new(self.hold)
+        // SAFETY: it is the same hold.
+        unsafe { Registration::new(self.hold) }
     }
 
     /// What the registrar returned.
@@ -103,7 +106,7 @@ impl<R: Registrar> Registration<'_, R> {
     #[inline]
     pub unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
         // SAFETY: the caller's promise.
-        Self::new(unsafe { Hold::from_raw(raw.cast()) })
+        unsafe { Self::new(Hold::from_raw(raw.cast())) }
     }
 }
 

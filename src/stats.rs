@@ -2,44 +2,88 @@
 
 use std::fmt;
 
+use crate::sync::Counter;
 use crate::{Access, Memory, Region};
 
-/// The counters of one cache, and what it has registered now. `Display` gives `name=N` pairs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
+/// Declares each statistic once. [`Stats`], its `iter` and its `Display`, and the counter that the
+/// engine writes all follow from that.
+macro_rules! statistics {
+    ($($(#[$doc:meta])* $name:ident: $kind:tt,)*) => {
+        /// The counters of one cache, and what it has registered now. `Display` gives `name=N` pairs.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Stats {
+            $($(#[$doc])* pub $name: $kind,)*
+        }
+
+        /// Most are written under the budget's lock. Use `bump_shared` for any that is not.
+        #[derive(Default)]
+        pub(crate) struct Counters {
+            $(pub(crate) $name: statistics!(@counter $kind),)*
+        }
+
+        impl Counters {
+            pub(crate) fn read(&self) -> Stats {
+                Stats { $($name: statistics!(@read $kind self.$name),)* }
+            }
+        }
+
+        impl Stats {
+            /// Each number, with the name that `Display` gives it. A [`Usage`] such as `idle` gives two:
+            /// `idle` and `idle_bytes`. Later versions add new ones at the end.
+            pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+                std::iter::empty()$(.chain(statistics!(@numbers $kind $name self.$name)))*
+            }
+        }
+    };
+    (@counter u64) => { Counter };
+    (@read u64 $counter:expr) => { $counter.get() };
+    (@numbers u64 $name:ident $value:expr) => { [(stringify!($name), $value)] };
+    // A usage has no counter: it is added up from the entries.
+    (@counter Usage) => { () };
+    (@read Usage $counter:expr) => {{
+        let () = $counter;
+        Usage::default()
+    }};
+    (@numbers Usage $name:ident $value:expr) => {
+        [(stringify!($name), $value.entries), (concat!(stringify!($name), "_bytes"), $value.bytes)]
+    };
+}
+
+// The order is that of `pincache_stats_t`, so a new one goes last.
+statistics! {
     /// Requests answered without a registration of their own.
-    pub hits: u64,
+    hits: u64,
     /// Requests that needed a registration, bypass and persistent ones included.
-    pub misses: u64,
+    misses: u64,
     /// Calls of `find` that found a registration.
-    pub found: u64,
+    found: u64,
     /// Calls of `find` that found none.
-    pub not_found: u64,
+    not_found: u64,
     /// Idle registrations given up for a limit, exhaustion, the idle timeout or on request.
-    pub evictions: u64,
+    evictions: u64,
     /// Entries retired because their pages were replaced, invalidated or revoked.
-    pub invalidations: u64,
+    invalidations: u64,
     /// Registrations whose pages were replaced while they were held: often a bug in the program.
-    pub held_unmaps: u64,
+    held_unmaps: u64,
     /// Registrations that were widened, in range or in rights, to take in older ones.
-    pub merges: u64,
+    merges: u64,
     /// Calls of the registrar that were repeated after exhaustion.
-    pub retries: u64,
+    retries: u64,
     /// Misses that ended in an error.
-    pub failures: u64,
+    failures: u64,
     /// Deregistrations that the registrar failed.
-    pub failed_deregistrations: u64,
+    failed_deregistrations: u64,
     /// The most bytes that were registered at one time.
-    pub peak_bytes: u64,
+    peak_bytes: u64,
     /// See [`EntryStatus::Held`].
-    pub held: Usage,
+    held: Usage,
     /// See [`EntryStatus::Idle`].
-    pub idle: Usage,
+    idle: Usage,
     /// See [`EntryStatus::Dead`].
-    pub dead: Usage,
+    dead: Usage,
     /// See [`EntryStatus::Uncached`].
-    pub uncached: Usage,
+    uncached: Usage,
 }
 
 /// A number of registrations, and their size. Overlapping ones each count in full.
@@ -95,30 +139,8 @@ impl Stats {
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "hits={}", self.hits)?;
-        for (name, value) in [
-            ("misses", self.misses),
-            ("found", self.found),
-            ("not_found", self.not_found),
-            ("evictions", self.evictions),
-            ("invalidations", self.invalidations),
-            ("held_unmaps", self.held_unmaps),
-            ("merges", self.merges),
-            ("retries", self.retries),
-            ("failures", self.failures),
-            ("failed_deregistrations", self.failed_deregistrations),
-            ("peak_bytes", self.peak_bytes),
-        ] {
-            write!(f, " {name}={value}")?;
-        }
-        for (name, usage) in [
-            ("held", self.held),
-            ("idle", self.idle),
-            ("dead", self.dead),
-            ("uncached", self.uncached),
-        ] {
-            write!(f, " {name}={} {name}_bytes={}", usage.entries, usage.bytes)?;
-        }
-        Ok(())
+        self.iter().enumerate().try_for_each(|(index, (name, value))| {
+            write!(f, "{}{name}={value}", if index == 0 { "" } else { " " })
+        })
     }
 }

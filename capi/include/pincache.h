@@ -21,7 +21,7 @@
 #ifndef PINCACHE_H
 #define PINCACHE_H
 
-/* Generated from capi/src by `make header`. Edit the Rust, not this file. */
+/* Generated from capi/src by `make generated`. Edit the Rust, not this file. */
 
 #include <stddef.h>
 #include <stdint.h>
@@ -71,6 +71,9 @@
 
 // Held, and deregistered at its last release.
 #define PINCACHE_ENTRY_UNCACHED 3
+
+// The setting belongs to the budget, so a cache that shares another's must leave it alone.
+#define PINCACHE_SETTING_BUDGET 1
 
 struct pincache;
 
@@ -195,6 +198,24 @@ typedef struct pincache_entry pincache_entry_t;
 // Receives one entry from pincache_list_entries(). It may call the cache.
 typedef void (*pincache_entry_fn)(void *context, const pincache_entry_t *entry);
 
+// One setting. Only the library fills one in, so later versions may add fields at the end.
+struct pincache_setting {
+    // Its name for pincache_config_set().
+    const char *name;
+    // What it does and which values it takes, in words for a person.
+    const char *summary;
+    const char *values;
+    // As pincache_config_set() takes it, or NULL if it depends on the machine.
+    const char *default_value;
+    // PINCACHE_SETTING_* bits.
+    uint32_t flags;
+};
+
+typedef struct pincache_setting pincache_setting_t;
+
+// Receives one setting from pincache_list_settings(). It and its strings are valid during the call.
+typedef void (*pincache_setting_fn)(void *context, const pincache_setting_t *setting);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -204,14 +225,11 @@ pincache_config_t *pincache_config_new(void);
 
 // Sets one setting, which then takes precedence over the variable `PINCACHE_<NAME>`.
 //
-// - Sizes, such as "512M" or "unlimited": max_bytes, hard_max_bytes.
-// - Counts, or "unlimited": max_regions, max_idle_regions, hard_max_regions.
-// - "on" or "off": leave_pinned, merge, cache_shared_mappings, reaper, print_stats.
-// - A time, such as "30s", or "off": idle_timeout.
-// - "auto", "hooks", "userfaultfd" or "external": monitor.
-//
-// An unknown name or a bad value gives -EINVAL and changes nothing.
-int pincache_config_set(pincache_config_t *config, const char *name, const char *value);
+// The value is text, such as "512M", "unlimited", "30s" or "off". pincache_list_settings() tells the
+// names, and what each takes. An unknown name or a bad value gives -EINVAL and changes nothing.
+int pincache_config_set(pincache_config_t *config,
+                        const char *name,
+                        const char *value);
 
 // Makes the caches created from `config` share the limits and the eviction order of `cache`.
 //
@@ -346,6 +364,10 @@ size_t pincache_monitor_reason(const pincache_t *cache,
 
 // The library's version, such as "0.1.0".
 const char *pincache_version(void);
+
+// Calls `visit` on this thread for each setting of this version. `context` may be NULL. Since 0.2.0.
+int pincache_list_settings(pincache_setting_fn visit,
+                           void *context);
 
 // The message of the latest call that failed on this thread, or "" if none has.
 //

@@ -51,8 +51,7 @@ static int component_close(void)
 
 static int component_register_parameters(void)
 {
-    settings_declare(&mca_rcache_pincache_component);
-    return ABI_SUCCESS;
+    return settings_declare(&mca_rcache_pincache_component) ? ABI_SUCCESS : ABI_ERR_OUT_OF_RESOURCE;
 }
 
 static struct abi_module *component_init(struct abi_resources *transport)

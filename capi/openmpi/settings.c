@@ -1,26 +1,60 @@
 #include "settings.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* One for each of the library's settings. Open MPI keeps the address of `value`, so none is freed. */
 static struct parameter {
-    const char *name;
+    struct parameter *next;
     bool belongs_to_budget;
-    const char *help;
     char *value;
-} parameters[] = {
-    {"max_bytes", true, "Evict idle registrations to stay below this size, such as 512M", NULL},
-    {"max_regions", true, "Evict idle registrations to stay below this number", NULL},
-    {"max_idle_regions", true, "Keep at most this many idle registrations", NULL},
-    {"hard_max_bytes", true, "Refuse to register more than this size", NULL},
-    {"hard_max_regions", true, "Refuse to make more than this many registrations", NULL},
-    {"merge", false, "Join a request with the registrations that it overlaps: on or off", NULL},
-    {"print_stats", false, "Print each cache's statistics when it is finalized: on or off", NULL},
-};
+    char name[];
+} *parameters;
 
-enum { PARAMETER_COUNT = sizeof parameters / sizeof *parameters };
+static bool out_of_memory;
 
-void settings_declare(struct abi_component *component)
+/* These have no parameter, because `configure` or Open MPI's own hook decides them. */
+static bool is_fixed(const char *name)
 {
-    for (struct parameter *p = parameters; p < parameters + PARAMETER_COUNT; p++)
-        abi_declare_parameter(component, p->name, p->help, &p->value);
+    static const char *const fixed[] = {"monitor", "cache_shared_mappings", "leave_pinned", "reaper",
+                                        "idle_timeout"};
+    for (size_t index = 0; index < sizeof fixed / sizeof *fixed; index++)
+        if (strcmp(name, fixed[index]) == 0)
+            return true;
+    return false;
+}
+
+/* Open MPI registers a component again each time it opens the framework. */
+static struct parameter *parameter_for(const pincache_setting_t *setting)
+{
+    struct parameter **link = &parameters;
+    while (*link && strcmp((*link)->name, setting->name) != 0)
+        link = &(*link)->next;
+    if (!*link && (*link = calloc(1, sizeof **link + strlen(setting->name) + 1))) {
+        strcpy((*link)->name, setting->name);
+        (*link)->belongs_to_budget = setting->flags & PINCACHE_SETTING_BUDGET;
+    }
+    return *link;
+}
+
+static void declare(void *component, const pincache_setting_t *setting)
+{
+    if (is_fixed(setting->name))
+        return;
+    struct parameter *parameter = parameter_for(setting);
+    char help[512];
+    snprintf(help, sizeof help, "%s It takes %s.", setting->summary, setting->values);
+    if (parameter)
+        abi_declare_parameter(component, parameter->name, help, &parameter->value);
+    else
+        out_of_memory = true;
+}
+
+bool settings_declare(struct abi_component *component)
+{
+    out_of_memory = false;
+    return pincache_list_settings(declare, component) == 0 && !out_of_memory;
 }
 
 static bool set(pincache_config_t *config, const char *name, const char *value)
@@ -30,7 +64,7 @@ static bool set(pincache_config_t *config, const char *name, const char *value)
 
 static bool configure(pincache_config_t *config, const pincache_t *namesake)
 {
-    for (struct parameter *p = parameters; p < parameters + PARAMETER_COUNT; p++) {
+    for (struct parameter *p = parameters; p; p = p->next) {
         bool applies = p->value && *p->value && !(namesake && p->belongs_to_budget);
         if (applies && !set(config, p->name, p->value))
             return false;

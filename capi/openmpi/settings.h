@@ -6,7 +6,8 @@
 
 #include "abi.h"
 
-void settings_declare(struct abi_component *component);
+/* Returns false if there is no memory. */
+bool settings_declare(struct abi_component *component);
 
 /*
  * The configuration of a new module's cache, which joins the budget of `namesake` unless that is

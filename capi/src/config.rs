@@ -30,13 +30,8 @@ pub extern "C" fn pincache_config_new() -> *mut pincache_config_t {
 
 /// Sets one setting, which then takes precedence over the variable `PINCACHE_<NAME>`.
 ///
-/// - Sizes, such as "512M" or "unlimited": max_bytes, hard_max_bytes.
-/// - Counts, or "unlimited": max_regions, max_idle_regions, hard_max_regions.
-/// - "on" or "off": leave_pinned, merge, cache_shared_mappings, reaper, print_stats.
-/// - A time, such as "30s", or "off": idle_timeout.
-/// - "auto", "hooks", "userfaultfd" or "external": monitor.
-///
-/// An unknown name or a bad value gives -EINVAL and changes nothing.
+/// The value is text, such as "512M", "unlimited", "30s" or "off". pincache_list_settings() tells the
+/// names, and what each takes. An unknown name or a bad value gives -EINVAL and changes nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_config_set(
     config: *mut pincache_config_t,

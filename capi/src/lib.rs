@@ -23,4 +23,6 @@ mod device;
 
 mod report;
 
+mod setting;
+
 mod boundary;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
-use pincache::{EntryInfo, EntryStatus, Stats, Usage};
+use pincache::{EntryInfo, EntryStatus};
 
 use crate::boundary::{Failure, borrow, non_null, or_else, start_of, status};
 use crate::cache::pincache_t;
@@ -79,35 +79,6 @@ pub type pincache_entry_t = pincache_entry;
 pub type pincache_entry_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, entry: *const pincache_entry_t)>;
 
-impl From<Usage> for pincache_usage {
-    fn from(Usage { entries, bytes, .. }: Usage) -> Self {
-        Self { entries, bytes }
-    }
-}
-
-impl From<Stats> for pincache_stats {
-    fn from(stats: Stats) -> Self {
-        Self {
-            hits: stats.hits,
-            misses: stats.misses,
-            found: stats.found,
-            not_found: stats.not_found,
-            evictions: stats.evictions,
-            invalidations: stats.invalidations,
-            held_unmaps: stats.held_unmaps,
-            merges: stats.merges,
-            retries: stats.retries,
-            failures: stats.failures,
-            failed_deregistrations: stats.failed_deregistrations,
-            peak_bytes: stats.peak_bytes,
-            held: stats.held.into(),
-            idle: stats.idle.into(),
-            dead: stats.dead.into(),
-            uncached: stats.uncached.into(),
-        }
-    }
-}
-
 impl From<EntryInfo> for pincache_entry {
     fn from(entry: EntryInfo) -> Self {
         let (memory, device) = kind_and_device(entry.memory);
@@ -152,9 +123,9 @@ pub unsafe extern "C" fn pincache_get_stats(
     status(|| {
         let out = non_null(stats, "stats")?.cast().as_ptr();
         // SAFETY: the header's rules.
-        let stats = pincache_stats::from(unsafe { borrow(cache, "cache") }?.stats());
-        // SAFETY: the structure is all `u64`, so it has no padding.
-        let bytes: [u8; size_of::<pincache_stats>()] = unsafe { std::mem::transmute(stats) };
+        let stats = unsafe { borrow(cache, "cache") }?.stats();
+        // The structure is these numbers in this order, which `tests/header.rs` checks.
+        let bytes: Vec<u8> = stats.iter().flat_map(|(_, value)| value.to_ne_bytes()).collect();
         // SAFETY: the caller gave the size of its structure.
         unsafe { copy_padded(&bytes, size, out, size) };
         Ok(())

@@ -1,7 +1,7 @@
-/* Statistics, the list of entries and the monitor's name. */
+/* Statistics, the lists of entries and of settings, and the monitor's name. */
 #include "counting.h"
 
-static size_t pages_by_status[4];
+static size_t pages_by_status[4], settings_seen;
 
 static void add_entry(void *memory, const pincache_entry_t *entry)
 {
@@ -61,6 +61,24 @@ static void the_monitor_has_a_name_and_a_reason(pincache_t *cache)
     CHECK(strlen(cut) == 3 && memcmp(cut, whole, 3) == 0 && cut[4] == 'x');
 }
 
+/* Each default is a value that the setting takes, and only the budget's are refused beside a budget. */
+static void try_setting(void *cache, const pincache_setting_t *setting)
+{
+    settings_seen++;
+    CHECK(*setting->summary && *setting->values);
+    CHECK_EQ(!setting->default_value, strcmp(setting->name, "max_bytes") == 0);
+    pincache_config_t *config = quiet_config();
+    const char *value = setting->default_value ? setting->default_value : "1M";
+    CHECK_OK(pincache_config_set(config, setting->name, value));
+    CHECK_OK(pincache_config_share_budget(config, cache));
+    pincache_t *sibling = NULL;
+    int created = pincache_create(config, counting_register, counting_deregister, NULL, &sibling);
+    CHECK_EQ(created, setting->flags & PINCACHE_SETTING_BUDGET ? -EINVAL : 0);
+    if (sibling)
+        CHECK_OK(pincache_destroy(sibling));
+    pincache_config_free(config);
+}
+
 int main(void)
 {
     struct backend backend = {0};
@@ -68,6 +86,9 @@ int main(void)
     each_state_is_reported(cache, map_pages(8));
     older_and_newer_programs_get_their_size(cache);
     the_monitor_has_a_name_and_a_reason(cache);
+    CHECK_OK(pincache_list_settings(try_setting, cache));
+    CHECK(settings_seen >= 12);
+    CHECK_EQ(pincache_list_settings(NULL, NULL), -EINVAL);
     finish(&backend);
 
     CHECK(strcmp(pincache_monitor(start(&backend, NULL)), "unknown") != 0);

@@ -1,14 +1,15 @@
 //! A registrar that remembers which pages each key pinned.
 
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use loom::sync::atomic::AtomicU32;
-use pincache::model::{self, Accessor};
+use loom::thread::{self, Thread};
+use pincache::model::SoftwareKey;
 use pincache::{RegisterError, Registrar, Request};
 
-use crate::memory::{Memory, PAGES, pages_of};
+use crate::memory::{Memory, PAGES, Pages, pages_of, region};
 
 /// Its own state is relaxed or hidden from loom, so that it lends the cache no ordering.
 pub struct Device {
@@ -17,13 +18,17 @@ pub struct Device {
     live: AtomicU32,
     capacity: u32,
     records: Mutex<Records>,
+    /// The thread that sleeps in `await_deregistrations`.
+    sleeper: Mutex<Option<Thread>>,
 }
 
 #[derive(Default)]
 struct Records {
     /// By key.
     versions: Vec<[u32; PAGES]>,
-    accessors: Vec<Accessor>,
+    /// By key, if `serves_in_software` was set from the start.
+    software_keys: Vec<Arc<SoftwareKey>>,
+    serves_in_software: bool,
     calls_to_fail: usize,
     in_use: u32,
     peak: u32,
@@ -33,7 +38,8 @@ struct Records {
 
 impl Device {
     pub(crate) fn new(memory: Memory, capacity: u32) -> Self {
-        Self { memory, live: AtomicU32::new(0), capacity, records: Mutex::default() }
+        let (records, sleeper) = Default::default();
+        Self { memory, live: AtomicU32::new(0), capacity, records, sleeper }
     }
 
     fn records(&self) -> std::sync::MutexGuard<'_, Records> {
@@ -45,10 +51,15 @@ impl Device {
         self.records().calls_to_fail += 1;
     }
 
-    /// Starts a remote access through `key`, as a software key table would.
-    pub fn access(&self, key: usize) -> Option<Box<dyn Send>> {
-        let accessor = self.records().accessors[key].clone();
-        accessor()
+    /// Makes its keys work as a key table's do. Call it before the first registration.
+    pub fn serve_in_software(&self) {
+        self.records().serves_in_software = true;
+    }
+
+    /// Starts a remote access to `pages` through a software key.
+    pub fn access(&self, key: usize, pages: Pages) -> Option<impl Send + use<>> {
+        let key = self.records().software_keys[key].clone();
+        key.access(region(pages))
     }
 
     /// How many registrations were ever made.
@@ -72,6 +83,14 @@ impl Device {
         self.live_keys().count_ones()
     }
 
+    /// Sleeps until `count` keys have been deregistered.
+    pub fn await_deregistrations(&self, count: usize) {
+        while self.registrations() - (self.live() as usize) < count {
+            *self.sleeper.lock().unwrap() = Some(thread::current());
+            thread::park();
+        }
+    }
+
     /// Whether `key` is registered.
     pub fn is_live(&self, key: usize) -> bool {
         self.live_keys() & (1 << key) != 0
@@ -86,6 +105,8 @@ impl Registrar for Device {
     type Handle = usize;
 
     fn register(&self, request: &Request<'_>) -> Result<usize, RegisterError> {
+        let in_software = self.records().serves_in_software;
+        let software_key = in_software.then(|| Arc::new(SoftwareKey::new(request)));
         let pinned = self.memory.pin(pages_of(request.region()));
         // Shows loom that this call races with `deregister`.
         self.live_keys();
@@ -101,7 +122,7 @@ impl Registrar for Device {
         records.in_use += 1;
         records.peak = records.peak.max(records.in_use);
         records.versions.push(versions);
-        records.accessors.push(model::accessor(request));
+        records.software_keys.extend(software_key);
         let key = records.versions.len() - 1;
         drop(records);
         self.live.fetch_or(1 << key, Relaxed);
@@ -113,6 +134,7 @@ impl Registrar for Device {
         let mut records = self.records();
         records.deregistered_twice |= !was_live;
         records.in_use -= u32::from(was_live);
+        self.sleeper.lock().unwrap().take().inspect(|sleeper| sleeper.unpark());
         Ok(())
     }
 }

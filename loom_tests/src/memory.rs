@@ -1,8 +1,10 @@
 //! An address space of eight pages, and its userfaultfd.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
+use loom::sync::atomic::AtomicBool;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use pincache::Region;
 use pincache::model::{Event, Kernel, Kind, Mapping};
@@ -41,17 +43,25 @@ struct Space {
 
 /// The kernel's side. Its one lock stands for the kernel's own.
 #[derive(Clone, Default)]
-pub struct Memory(Arc<(Mutex<Space>, Condvar)>);
+pub struct Memory(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    space: Mutex<Space>,
+    changed: Condvar,
+    /// Whether another library has patched libc. Models that have no such library are spared its steps.
+    patched: OnceLock<AtomicBool>,
+}
 
 impl Memory {
     fn lock(&self) -> MutexGuard<'_, Space> {
-        self.0.0.lock().unwrap()
+        self.0.space.lock().unwrap()
     }
 
     fn wait_until(&self, done: impl Fn(&Space) -> bool) -> MutexGuard<'_, Space> {
         let mut space = self.lock();
         while !done(&space) {
-            space = self.0.1.wait(space).unwrap();
+            space = self.0.changed.wait(space).unwrap();
         }
         space
     }
@@ -68,6 +78,23 @@ impl Memory {
     /// Puts new pages in the place of `pages`, with no event.
     pub fn swap(&self, pages: Pages) {
         self.lock().pages[pages].iter_mut().for_each(|page| page.version += 1);
+    }
+
+    /// `SHM_REMAP`: new pages that are not watched, with no event.
+    pub fn remap_unseen(&self, pages: Pages) {
+        for page in &mut self.lock().pages[pages] {
+            *page = Page { unmapped: false, watched: false, version: page.version + 1 };
+        }
+    }
+
+    /// Loads a library that may [`patch`](Self::patch) later. Call it before any thread starts.
+    pub fn load_peer(&self) {
+        self.0.patched.get_or_init(AtomicBool::default);
+    }
+
+    /// That library takes libc's functions over.
+    pub fn patch(&self) {
+        self.0.patched.get().unwrap().store(true, Relaxed);
     }
 
     /// `munmap`: the address is free at once, but the call returns only when its event has been read.
@@ -93,7 +120,7 @@ impl Memory {
     fn send(&self, mut space: MutexGuard<'_, Space>, event: Event) {
         assert!(space.unread.replace(event).is_none(), "a model sends one event at a time");
         drop(space);
-        self.0.1.notify_all();
+        self.0.changed.notify_all();
         drop(self.wait_until(|space| space.unread.is_none()));
     }
 
@@ -118,13 +145,13 @@ impl Memory {
 
     pub(crate) fn read_event(&self) -> Option<Event> {
         let event = self.lock().unread.take();
-        self.0.1.notify_all();
+        self.0.changed.notify_all();
         event
     }
 
     pub(crate) fn stop_reader(&self) {
         self.lock().reader_may_stop = true;
-        self.0.1.notify_all();
+        self.0.changed.notify_all();
     }
 
     fn set_watched(&self, region: Region, watched: bool) {
@@ -165,11 +192,11 @@ impl Kernel for Memory {
         self.set_watched(pages, false);
     }
 
-    fn has_unread_event(&self) -> bool {
-        self.lock().unread.is_some()
+    fn has_unread_event(&self) -> Option<bool> {
+        Some(self.lock().unread.is_some())
     }
 
     fn hooks_are_intact(&self) -> bool {
-        true
+        !self.0.patched.get().is_some_and(|patched| patched.load(Relaxed))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use loom::sync::atomic::AtomicU32;
 use loom::thread::{self, JoinHandle};
-use pincache::model::{self, Observer};
+use pincache::model::{self, Fresh, Observer, Placement};
 use pincache::{Access, Builder, Cache, Error, Mode, Registration, Rung};
 
 use crate::memory::PAGES;
@@ -79,9 +79,17 @@ impl World {
 
     /// A second cache with the same budget and device.
     pub fn sibling(&self) -> Self {
-        let cache =
-            Self::builder().budget(&self.cache.budget()).build(self.device.clone()).unwrap();
-        Self { cache, ..self.clone() }
+        self.sibling_on(self.device.clone())
+    }
+
+    /// A second cache with the same budget.
+    pub fn sibling_on_its_own_device(&self) -> Self {
+        self.sibling_on(Arc::new(Device::new(self.memory.clone(), u32::MAX)))
+    }
+
+    fn sibling_on(&self, device: Arc<Device>) -> Self {
+        let cache = Self::builder().budget(&self.cache.budget()).build(device.clone()).unwrap();
+        Self { cache, device, ..self.clone() }
     }
 
     /// What hooks report to.
@@ -129,6 +137,27 @@ impl World {
         self.note_replaced(pages);
     }
 
+    /// Runs `call` inside the hook of a call that unmaps `pages`.
+    pub fn hooked_unmap(&self, pages: Pages, call: impl FnOnce()) {
+        self.observer().unmapping(region(pages), || {
+            call();
+            true
+        });
+    }
+
+    /// Maps `pages` if they are free, through libc or by a raw system call.
+    pub fn try_map(&self, pages: Pages, hooked: bool) -> bool {
+        let mapped = self.memory.try_map(pages.clone());
+        if mapped {
+            self.note_replaced(pages.clone());
+        }
+        if mapped && hooked {
+            let (pages, placement) = (region(pages), Placement::Anywhere);
+            self.observer().mapped(Fresh { pages, private: true, readable: true, placement });
+        }
+        mapped
+    }
+
     /// Requests `pages`, and checks that the answer covers them and is not stale.
     pub fn request(&self, pages: Pages, mode: Mode) -> Result<Held, Error> {
         let oldest_allowed: Vec<u32> =
@@ -148,6 +177,11 @@ impl World {
             );
         }
         Ok(Held { registration: Some(registration), device: self.device.clone() })
+    }
+
+    /// Whether `find` has something for `pages`, which is then released.
+    pub fn finds(&self, pages: Pages) -> bool {
+        self.cache.find(region(pages), Access::LOCAL_READ).is_some()
     }
 
     /// An ordinary request, which must succeed.

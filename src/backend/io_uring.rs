@@ -173,7 +173,7 @@ impl Registrar for FixedBuffers {
         self.check_owner()?;
         let cleared = self.set_slot(slot, EMPTY_SLOT);
         if let Some(late_unpins) = &self.late_unpins {
-            late_unpins.note_unpin(len as usize);
+            late_unpins.note_unpin(len);
         }
         // Even a slot that could not be cleared is usable: its next registration replaces it.
         self.free_slots.force_push(slot);

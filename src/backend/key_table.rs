@@ -38,14 +38,14 @@ pub use self::key::{Key, Removal};
 pub use self::layout::Addressing;
 use self::layout::Layout;
 use self::map::Map;
-use crate::engine::Liveness;
+use crate::store::weak::WeakEntry;
 use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
 
 /// A table of keys. Clones share it, so one can go to a cache and another to a progress thread.
 ///
 /// As a [`Registrar`] it issues a random key for each registration. Like a hardware key, that covers
-/// whole pages and stays valid after release. It fails from the moment that the cache knows its
-/// pages to be gone, even if the entry has not been collected yet.
+/// whole pages and stays valid after release. An access to a page is refused from the moment that the
+/// cache knows that page to be gone. The other pages work for as long as the registration is held.
 #[derive(Clone)]
 pub struct KeyTable {
     addressing: Addressing,
@@ -106,8 +106,8 @@ impl KeyTable {
         len: u64,
         operation: Operation,
     ) -> Result<Grant, Refusal> {
-        let usage = self.records.get(key, &map::pin()).and_then(|record| record.start_use());
-        Grant::check(usage.ok_or(Refusal::UnknownKey)?, address, len, operation)
+        let record = self.records.get(key, &map::pin()).map(|record| record.clone());
+        Grant::check(record.ok_or(Refusal::UnknownKey)?, address, len, operation)
     }
 
     fn add(
@@ -115,10 +115,10 @@ impl KeyTable {
         buffers: &[Region],
         access: Access,
         requested: Option<u64>,
-        liveness: Option<Liveness>,
+        entry: Option<WeakEntry>,
     ) -> io::Result<Key> {
         let layout = Layout::new(buffers, self.addressing)?;
-        let mut record = Record::new(layout, access, liveness);
+        let mut record = Record::new(layout, access, entry);
         loop {
             let value = requested.map_or_else(getrandom::u64, Ok)?;
             record.value = value;
@@ -147,11 +147,13 @@ impl Registrar for KeyTable {
             );
             return Err(RegisterError::Failed(error));
         }
-        self.add(&[request.region()], request.access(), None, Some(request.liveness()))
+        let no_memory = || RegisterError::Failed(io::ErrorKind::OutOfMemory.into());
+        let entry = WeakEntry::new(request).ok_or_else(no_memory)?;
+        self.add(&[request.region()], request.access(), None, Some(entry))
             .map_err(RegisterError::Failed)
     }
 
-    /// Never waits: a [`Grant`] holds its cache entry, so none is left by the time this is called.
+    /// Never waits: the cache calls this only once no [`Grant`] of the key is left.
     fn deregister(&self, key: Key) -> io::Result<()> {
         self.remove(key).map(drop)
     }
@@ -176,8 +178,8 @@ mod tests {
         let key = unsafe { table.insert(&[Region::of(&BYTES)], Access::REMOTE_READ, Some(7)) };
         let guard = map::pin();
         let record = table.records.get(7, &guard).unwrap();
-        assert!(record.start_use().is_some());
+        assert!(record.clone().start_use(0..8).is_some());
         table.remove(key.unwrap()).unwrap().wait();
-        assert!(record.start_use().is_none());
+        assert!(record.clone().start_use(0..8).is_none());
     }
 }

@@ -4,7 +4,7 @@
 //! counts the registrations over each page, for the whole process, and unlocks a page when its
 //! count returns to zero.
 
-mod coverage;
+mod lock_counts;
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use std::{io, process, ptr};
 
 use nix::errno::Errno;
 
-use self::coverage::Coverage;
+use self::lock_counts::LockCounts;
 use super::explained::explained;
 use crate::{Memory, RegisterError, Registrar, Request, os};
 
@@ -63,7 +63,7 @@ impl Registrar for Mlock {
         let owner = process::id();
         // Counting first keeps other threads from unlocking these pages behind us. Pages that were
         // counted already are locked again, because they may have been replaced since.
-        coverage_of(owner).add(range.clone());
+        counts_of(owner).add(range.clone());
         if let Err(error) = lock(&range) {
             // The first error is the one to report. A failed mlock may have locked a part.
             let _ = uncount_and_unlock(range, owner);
@@ -82,21 +82,20 @@ impl Registrar for Mlock {
 
 fn uncount_and_unlock(range: Range<usize>, owner: u32) -> io::Result<()> {
     // Held across munlock, or it could undo the mlock of a registration counted in between.
-    let mut coverage = coverage_of(owner);
-    coverage.remove(range).into_iter().map(unlock).fold(Ok(()), Result::and)
+    let mut counts = counts_of(owner);
+    counts.remove(range).into_iter().map(unlock).fold(Ok(()), Result::and)
 }
 
 /// The counts of process `pid`. A forked child starts afresh, since the thread that held the
 /// parent's mutex may not exist in it.
-fn coverage_of(pid: u32) -> MutexGuard<'static, Coverage> {
-    static CURRENT: AtomicPtr<(u32, Mutex<Coverage>)> = AtomicPtr::new(ptr::null_mut());
+fn counts_of(pid: u32) -> MutexGuard<'static, LockCounts> {
+    static CURRENT: AtomicPtr<(u32, Mutex<LockCounts>)> = AtomicPtr::new(ptr::null_mut());
     loop {
         // Acquire pairs with the Release below.
         let current = CURRENT.load(Ordering::Acquire);
         // SAFETY: a published pointer is a leaked box.
-        if let Some((_, coverage)) = unsafe { current.as_ref() }.filter(|(owner, _)| *owner == pid)
-        {
-            return coverage.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, counts)) = unsafe { current.as_ref() }.filter(|(owner, _)| *owner == pid) {
+            return counts.lock().unwrap_or_else(PoisonError::into_inner);
         }
         let fresh = Box::into_raw(Box::new((pid, Mutex::default())));
         if CURRENT.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed).is_err() {

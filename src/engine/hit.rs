@@ -1,25 +1,28 @@
 //! The hit path: look the entry up, hold it, and check that it is still the one.
 
-use std::sync::Arc;
-
-use super::lanes::Event;
-use super::{Engine, Hold, seat};
+use super::Engine;
+use crate::entry::hazard::Lookup;
+use crate::entry::state::Snapshot;
+use crate::entry::{Candidate, Descriptor, Reference, thread_id};
 use crate::error::Cause;
-use crate::index::entry::Key;
-use crate::index::state::Change;
-use crate::index::{Entry, EntryRef, MAX_LEN};
+use crate::store::hold::Hold;
+use crate::tree::MAX_LEN;
 use crate::{Access, Error, Mode, Region};
+
+/// An entry that served a request when it had this state. The state is read first, so a descriptor
+/// that belongs to a later generation is never taken for this one's.
+type Sighting<'a> = (Candidate<'a>, Snapshot);
 
 impl Engine {
     #[inline(always)]
     pub(crate) fn request(
-        self: &Arc<Self>,
+        &self,
         region: Region,
         access: Access,
         mode: Mode,
     ) -> Result<Hold, Error> {
         if mode == Mode::Cached
-            && let Some(hold) = self.quick_hit(region, access, Event::Hit)
+            && let Some(hold) = self.quick_hit(region, access, Lookup::Hit)
         {
             return Ok(hold);
         }
@@ -28,7 +31,7 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) fn find(&self, region: Region, access: Access) -> Option<Hold> {
-        self.quick_hit(region, access, Event::Found).or_else(|| self.find_slowly(region, access))
+        self.quick_hit(region, access, Lookup::Found).or_else(|| self.find_slowly(region, access))
     }
 
     /// The common case: the monitor has nothing to say, the thread has been here before, and the
@@ -37,47 +40,44 @@ impl Engine {
     /// Among many regions its instruction count matters more than its atomics, since that decides
     /// whether the processor can overlap the cache misses of consecutive requests.
     #[inline(always)]
-    fn quick_hit(&self, region: Region, access: Access, event: Event) -> Option<Hold> {
-        let lane = self.lanes.mine()?;
+    fn quick_hit(&self, region: Region, access: Access, lookup: Lookup) -> Option<Hold> {
+        let record = self.store.hazards.own()?;
         let (start, end) = (region.addr(), region.addr().wrapping_add(region.len()));
-        if end <= start || !self.gate.is_open() {
+        if end <= start || !self.check.passes() {
             return None;
         }
-        let serves = |entry: &Entry| entry.covers(start, end) && entry.access().serves(access);
-        let entry = match self.tree.best_guess(start, end) {
-            Some(entry) if serves(&entry) => entry,
-            _ => self.usable_entry(region, access)?,
+        let serves =
+            |entry: Candidate<'_>| entry.covers(start, end) && entry.access().serves(access);
+        let guess = self.store.tree.best_guess(start, end).map(|entry| (entry, entry.state.load()));
+        let (entry, seen) = match guess {
+            Some((entry, seen)) if seen.takes_hazards() && serves(entry) => (entry, seen),
+            _ => self.search(region, access).filter(|(_, seen)| seen.takes_hazards())?,
         };
-        let hold = Hold::in_lane(lane, entry)?;
-        // The entry's memory may have been recycled between the lookup and the hold.
-        if !serves(&entry) {
+        // SAFETY: the record is this thread's in this store, and `seen` takes hazards.
+        let hold = unsafe { Hold::acquire(record, entry, seen) }?;
+        if !serves(entry) {
             return None;
         }
-        lane.count(event);
+        record.count(lookup);
         Some(hold)
     }
 
     #[inline(never)]
-    fn request_slowly(
-        self: &Arc<Self>,
-        region: Region,
-        access: Access,
-        mode: Mode,
-    ) -> Result<Hold, Error> {
+    fn request_slowly(&self, region: Region, access: Access, mode: Mode) -> Result<Hold, Error> {
         let pages = self.pages_of(region)?;
         if self.is_forked() {
             return Err(Cause::Forked.into());
         }
-        if seat::in_callback() {
+        if thread_id::in_callback() {
             return Err(Cause::Reentrant.into());
         }
         let monitored = mode != Mode::Bypass && self.watch.catch_up();
         if monitored
             && mode == Mode::Cached
-            && let Some(entry) = self.usable_entry(region, access)
-            && let Some(hold) = self.hold_checked(entry, region, access)?
+            && let Some(sighting) = self.search(region, access)
+            && let Some(hold) = self.hold_checked(sighting, region, access)?
         {
-            self.lanes.count(Event::Hit);
+            self.count(Lookup::Hit);
             return Ok(hold);
         }
         self.miss(region, pages, access, mode, monitored)
@@ -85,25 +85,29 @@ impl Engine {
 
     #[inline(never)]
     fn find_slowly(&self, region: Region, access: Access) -> Option<Hold> {
-        let found = self.search(region, access);
-        self.lanes.count(if found.is_some() { Event::Found } else { Event::NotFound });
+        let found = self.find_for_certain(region, access);
+        self.count(if found.is_some() { Lookup::Found } else { Lookup::NotFound });
         found
     }
 
-    fn search(&self, region: Region, access: Access) -> Option<Hold> {
+    /// No miss follows to look again under the lock, so the answer "none" must be right.
+    fn find_for_certain(&self, region: Region, access: Access) -> Option<Hold> {
         if self.pages_of(region).is_err() || self.is_forked() {
             return None;
         }
         let monitored = self.watch.catch_up();
-        self.lanes.mine_or_new();
+        self.store.hazards.own_or_new();
         loop {
-            // No miss follows to look again under the lock, so "none" must hold up to recycling.
-            let entry = self.usable_entry(region, access).or_else(|| {
-                let _walk = self.tree.walk();
-                self.usable_entry(region, access)
+            let (entry, seen) = self.search(region, access).or_else(|| {
+                // Recycling can hide an entry from a search, but not under a guard.
+                let _guard = self.store.tree.read();
+                self.search(region, access)
             })?;
-            if let Some(hold) = self.hold_checked(entry, region, access).ok()? {
-                return (monitored || entry.identity().is_some()).then_some(hold);
+            if !monitored && !seen.is_device() {
+                return None;
+            }
+            if let Some(hold) = self.hold_checked((entry, seen), region, access).ok()? {
+                return Some(hold);
             }
         }
     }
@@ -118,37 +122,35 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn usable_entry(&self, region: Region, access: Access) -> Option<EntryRef> {
-        let suits =
-            |entry: &Entry| entry.access().serves(access) && entry.state.load().takes_holds();
-        self.tree.find_covering(region.addr(), region.end(), suits)
+    fn search(&self, region: Region, access: Access) -> Option<Sighting<'_>> {
+        self.store.tree.search(region, |entry| {
+            let seen = entry.state.load();
+            let serves =
+                || entry.covers(region.addr(), region.end()) && entry.access().serves(access);
+            (seen.takes_holds() && serves()).then_some((entry, seen))
+        })
     }
 
-    /// Holds `entry` if it still serves the request and, for device memory, its allocation lives.
+    /// Holds the entry if it still serves the request and, for device memory, its allocation lives.
     fn hold_checked(
         &self,
-        entry: EntryRef,
+        (entry, seen): Sighting<'_>,
         region: Region,
         access: Access,
     ) -> Result<Option<Hold>, Error> {
         // Asked before the hold, so that a freed allocation is not counted as unmapped while held.
-        let identity = entry.identity();
-        if identity.is_some() {
-            let current = self.allocation_at(region.addr())?.map(|(_, identity)| identity);
-            if identity != current {
-                // The first byte: an old allocation's entries all have it, and no live neighbour does.
-                let first_byte = Region::new(region.addr(), 1);
-                self.invalidate_where(first_byte, Change::Certain, |each| {
-                    each.identity() != current
-                });
-                return Ok(None);
-            }
+        let identity = entry.identity(seen);
+        if let Some(identity) = identity
+            && !self.allocation_lives(region.addr(), identity)?
+        {
+            return Ok(None);
         }
-        let lane = self.lanes.mine_or_new();
-        let hold = match lane.filter(|_| entry.state.load().takes_slot_holds()) {
-            Some(lane) => Hold::in_lane(lane, entry),
-            None => Hold::in_count(entry),
+        let hold = match self.store.hazards.own_or_new().filter(|_| seen.takes_hazards()) {
+            // SAFETY: the record is this thread's in this store, and `seen` takes hazards.
+            Some(record) => unsafe { Hold::acquire(record, entry, seen) },
+            None => Reference::acquire(entry, seen).map(Hold::from),
         };
-        Ok(hold.filter(|_| entry.key().serves(Key { region, access, identity })))
+        let wanted = Descriptor { region, access, identity };
+        Ok(hold.filter(|_| entry.descriptor(entry.state.load()).serves(wanted)))
     }
 }

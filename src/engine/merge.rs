@@ -1,43 +1,96 @@
 //! Which neighbours a new registration takes in.
 
-use crate::index::entry::Key;
-use crate::index::{EntryRef, MAX_LEN};
+use crate::entry::Descriptor;
+use crate::tree::MAX_LEN;
 
 /// A merged range is at most this many times the request. Without a bound, a window that slides
 /// over a buffer would register ever more of it at each step.
 const MAX_GROWTH: usize = 4;
 
-/// A key that is wider than the request, and the entries whose pages or rights it borrows.
-pub(super) struct Widening {
-    pub(super) key: Key,
-    pub(super) sources: Vec<EntryRef>,
-}
-
 /// Joins `wanted` with those of `neighbours`, all of which overlap it, that it can. With `merge` off
 /// that is only entries for the very same range, whose rights it then unites.
-pub(super) fn widen(wanted: Key, neighbours: &[EntryRef], merge: bool) -> Option<Widening> {
+pub(super) fn widen(wanted: Descriptor, neighbours: &[Descriptor], merge: bool) -> Descriptor {
     let growth = if merge { MAX_GROWTH } else { 1 };
     let max_len = wanted.region.len().saturating_mul(growth).min(MAX_LEN);
-    let mut key = wanted;
-    let mut sources = Vec::new();
-    for &neighbour in neighbours {
-        if let Some(joined) = join(key, neighbour.key())
-            && joined != key
-            && joined.region.len() <= max_len
-        {
-            key = joined;
-            sources.push(neighbour);
-        }
-    }
-    (key != wanted).then_some(Widening { key, sources })
+    neighbours.iter().fold(wanted, |so_far, &neighbour| {
+        join(so_far, neighbour).filter(|joined| joined.region.len() <= max_len).unwrap_or(so_far)
+    })
 }
 
-/// The key that serves both, unless it would give a page a right that nobody asked for there.
-fn join(a: Key, b: Key) -> Option<Key> {
-    let joined = Key { region: a.region.hull(b.region), access: a.access | b.access, ..a };
+/// What serves both, unless it would give a page a right that nobody asked for there.
+fn join(a: Descriptor, b: Descriptor) -> Option<Descriptor> {
+    let joined = Descriptor { region: a.region.hull(b.region), access: a.access | b.access, ..a };
     // One side's rights reach new pages unless it has all the pages, or the other has those rights.
-    let spreads_rights =
-        |from: Key, to: Key| from.region != joined.region && !to.access.contains(from.access);
+    let spreads_rights = |from: Descriptor, to: Descriptor| {
+        from.region != joined.region && !to.access.contains(from.access)
+    };
     (a.access.same_attributes(b.access) && !spreads_rights(a, b) && !spreads_rights(b, a))
         .then_some(joined)
+}
+
+#[cfg(all(test, not(pincache_loom)))]
+mod tests {
+    use std::ops::Range;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{Access, Region};
+
+    const READ: Access = Access::LOCAL_READ;
+    const WRITE: Access = Access::LOCAL_WRITE;
+    const REMOTE: Access = Access::REMOTE_READ;
+
+    fn of(range: Range<usize>, access: Access) -> Descriptor {
+        Descriptor { region: Region::between(range.start, range.end), access, identity: None }
+    }
+
+    #[test]
+    fn neighbours_join_up_to_four_times_the_request() {
+        let around = [of(7..11, READ), of(11..15, READ)];
+        assert_eq!(widen(of(10..12, READ), &around, true), of(7..15, READ));
+        let too_far = [of(7..11, READ), of(11..16, READ)];
+        assert_eq!(widen(of(10..12, READ), &too_far, true), of(7..12, READ));
+    }
+
+    #[test]
+    fn with_merging_off_only_the_rights_of_one_range_unite() {
+        let around = [of(9..11, WRITE), of(10..12, REMOTE)];
+        assert_eq!(widen(of(10..12, WRITE), &around, false), of(10..12, WRITE | REMOTE));
+    }
+
+    #[test]
+    fn rights_and_attributes_keep_neighbours_apart() {
+        let wanted = of(10..12, WRITE);
+        for access in [READ, REMOTE, WRITE | REMOTE, WRITE | Access::RELAXED_ORDERING] {
+            assert_eq!(widen(wanted, &[of(9..11, access)], true), wanted, "{access:?}");
+        }
+        assert_eq!(widen(wanted, &[of(10..11, READ)], true), wanted);
+    }
+
+    fn descriptor() -> impl Strategy<Value = Descriptor> {
+        let access = prop::sample::select(vec![READ, WRITE, REMOTE, WRITE | REMOTE]);
+        (0..12usize, 1..8usize, access)
+            .prop_map(|(start, len, access)| of(start..start + len, access))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_page_gains_a_right_that_nobody_asked_for_there(
+            wanted in descriptor(),
+            mut others in prop::collection::vec(descriptor(), 0..6),
+        ) {
+            others.retain(|other| other.region.overlaps(wanted.region));
+            let wide = widen(wanted, &others, true);
+            prop_assert!(wide.serves(wanted) && wide.region.len() <= MAX_GROWTH * wanted.region.len());
+            others.push(wanted);
+            for page in wide.region.addr()..wide.region.end() {
+                let there = others.iter().filter(|other| other.region.covers(Region::new(page, 1)));
+                let asked = there.map(|other| other.access).reduce(Access::union);
+                prop_assert!(asked.is_some_and(|asked| asked.contains(wide.access)), "page {}", page);
+            }
+        }
+    }
 }

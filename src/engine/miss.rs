@@ -1,153 +1,189 @@
 //! The miss path: look again under the lock, share another thread's registration or decide what to
-//! register, and drop what the new entry makes unnecessary. [`super::pin`] does the registering.
+//! register, and drop what the new entry makes unnecessary. [`super::admission`] does the registering.
 
-use std::sync::Arc;
-
-use super::books::Locked;
-use super::lanes::Event;
+use super::Engine;
+use super::admission::{Effort, Wanted};
 use super::merge::widen;
-use super::pin::Wanted;
-use super::{Engine, Hold};
+use crate::budget::{BudgetGuard, BudgetState};
+use crate::entry::hazard::Lookup;
+use crate::entry::state::{Lifetime, Snapshot};
+use crate::entry::{Descriptor, Entry, Reference};
 use crate::error::Cause;
-use crate::index::entry::Key;
-use crate::index::state::{Change, Life};
-use crate::index::{EntryRef, MAX_LEN};
-use crate::sync::Relaxed;
+use crate::store::hold::Hold;
 use crate::{Access, Error, Mode, Region};
 
 /// What the tree has around a request.
 #[derive(Default)]
-struct Survey {
+struct Survey<'s> {
     /// An entry that serves the request, or will once the registrar has answered.
-    cover: Option<EntryRef>,
-    /// Cached entries that overlap it.
-    neighbours: Vec<EntryRef>,
+    cover: Option<(Entry<'s>, Snapshot)>,
+    /// Cached entries that only overlap it.
+    neighbours: Vec<Descriptor>,
 }
 
 impl Engine {
     /// `monitored` is whether the monitor could vouch for the host entries just now.
     pub(super) fn miss(
-        self: &Arc<Self>,
+        &self,
         asked: Region,
         pages: Region,
         access: Access,
         mode: Mode,
         monitored: bool,
     ) -> Result<Hold, Error> {
-        let mut key = Key { region: pages, access, identity: None };
+        let mut descriptor = Descriptor { region: pages, access, identity: None };
         if self.policy.devices.is_some() {
-            key = self.device_key(asked, access, mode)?.unwrap_or(key);
+            descriptor = self.device_descriptor(asked, access, mode)?.unwrap_or(descriptor);
         }
-        let life = match mode {
-            Mode::Bypass => Life::Private,
-            _ if !monitored && key.identity.is_none() => Life::Private,
-            Mode::Cached if self.policy.leave_pinned => Life::Cached,
-            _ => Life::Transient,
+        let lifetime = match mode {
+            Mode::Bypass => Lifetime::Private,
+            _ if !monitored && descriptor.identity.is_none() => Lifetime::Private,
+            Mode::Cached if self.policy.leave_pinned => Lifetime::Cached,
+            _ => Lifetime::Transient,
         };
-        let wanted = Wanted { asked, key, life };
-        let may_share = mode == Mode::Cached && life != Life::Private;
+        let wanted = Wanted { asked, descriptor, lifetime };
 
-        let mut ledger = self.books.lock();
-        let mut survey = self.prepare(&mut ledger, key, may_share)?;
-        if let Some(cover) = survey.cover {
-            if let Some(hold) = share(&mut ledger, cover) {
-                self.lanes.count(Event::Hit);
-                return Ok(hold);
+        let budget = &mut self.budget.lock().ok_or(Cause::Forked)?;
+        self.prepare(budget)?;
+        let mut neighbours = Vec::new();
+        if mode == Mode::Cached && lifetime != Lifetime::Private {
+            let survey = self.survey(budget.state(), descriptor);
+            neighbours = survey.neighbours;
+            if let Some((cover, seen)) = survey.cover {
+                let cover = Reference::acquire(*cover, seen);
+                if let Some(hold) = cover.and_then(|cover| await_registration(budget, cover)) {
+                    self.count(Lookup::Hit);
+                    return Ok(hold);
+                }
+                // Waiting a second time could mean queueing behind one failure after another.
+                self.prepare(budget)?;
+                neighbours = self.survey(budget.state(), descriptor).neighbours;
             }
-            // Waiting a second time could mean queueing behind one failure after another.
-            survey = self.prepare(&mut ledger, key, may_share)?;
         }
 
-        self.counters.misses.bump();
-        let entry = if life == Life::Cached && !survey.neighbours.is_empty() {
-            self.register_among(&mut ledger, wanted, &survey.neighbours)
+        self.store.counters.misses.bump();
+        let new = if lifetime == Lifetime::Cached && !neighbours.is_empty() {
+            self.register_among(budget, wanted, &neighbours)
         } else {
-            self.register_exact(&mut ledger, wanted)
+            self.register_exact(budget, wanted)
         };
-        entry.map(Hold::shared).inspect_err(|_| self.counters.failures.bump())
+        new.map(Hold::from).inspect_err(|_| self.store.counters.failures.bump())
+    }
+
+    /// Clears away the dead, and waits for this request's turn.
+    #[inline(always)]
+    fn prepare(&self, budget: &mut BudgetGuard<'_>) -> Result<(), Error> {
+        budget.state().collect(&self.store);
+        budget.deregister_pending();
+        budget.wait_for_starving_request();
+        if budget.state().is_open(&self.store) { Ok(()) } else { Err(Cause::Closed.into()) }
+    }
+
+    #[inline(always)]
+    fn survey<'s>(&self, state: &'s BudgetState, wanted: Descriptor) -> Survey<'s> {
+        let mut survey = Survey::default();
+        let Some(entries) = state.entries(&self.store) else { return survey };
+        entries.for_each_overlapping(wanted.region, |entry| {
+            let seen = entry.state.load();
+            let found = entry.descriptor(seen);
+            if seen.is_invalid() || found.identity != wanted.identity {
+                return;
+            }
+            if found.serves(wanted) && (seen.is_usable() || survey.cover.is_none()) {
+                survey.cover = Some((entry, seen));
+            } else if seen.is_cached() {
+                survey.neighbours.push(found);
+            }
+        });
+        survey
+    }
+
+    #[inline]
+    fn register_exact(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        wanted: Wanted,
+    ) -> Result<Reference, Error> {
+        let new = budget.state().publish(&self.store, wanted.descriptor, wanted.lifetime);
+        self.admit(budget, new.ok_or(Cause::Closed)?, wanted, Effort::Insist)
     }
 
     /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
     #[inline(never)]
     fn register_among(
-        self: &Arc<Self>,
-        ledger: &mut Locked<'_>,
+        &self,
+        budget: &mut BudgetGuard<'_>,
         wanted: Wanted,
-        neighbours: &[EntryRef],
-    ) -> Result<EntryRef, Error> {
-        let widening = widen(wanted.key, neighbours, self.policy.merge);
-        let new =
-            match widening.and_then(|widening| self.register_widened(ledger, wanted, widening)) {
-                Some(new) => new,
-                None => self.register_exact(ledger, wanted)?,
-            };
-        if new.state.load().is_cached() {
-            self.tree.for_each_overlapping(new.region(), |old| {
-                if old != new && old.state.load().is_cached() && new.key().serves(old.key()) {
-                    ledger.retire(old);
+        neighbours: &[Descriptor],
+    ) -> Result<Reference, Error> {
+        let wide = widen(wanted.descriptor, neighbours, self.policy.merge);
+        let new = match self.register_merged(budget, wanted, wide) {
+            Some(merged) => merged,
+            None => self.register_exact(budget, wanted)?,
+        };
+        let (entry, seen) = (new.entry(), new.entry().state.load());
+        if seen.is_cached() {
+            budget.state().for_each_overlapping(&self.store, entry.region(), |registry, old| {
+                let its = old.state.load();
+                if old != entry
+                    && its.is_cached()
+                    && entry.descriptor(seen).serves(old.descriptor(its))
+                {
+                    registry.retire(old);
                 }
             });
         }
         Ok(new)
     }
 
-    /// The whole allocation, if `asked` is device memory.
-    #[inline(never)]
-    fn device_key(&self, asked: Region, access: Access, mode: Mode) -> Result<Option<Key>, Error> {
-        let Some((whole, identity)) = self.allocation_at(asked.addr())? else {
-            return Ok(None);
+    /// Registers `wide` if it is more than is wanted, and can be cached at the first try.
+    ///
+    /// The extra pages are not the caller's, so their owner may be discarding them, which is reported
+    /// *before* they go. A report that comes after the publication finds the new entry. One that
+    /// came before has invalidated a neighbour, or is still under way.
+    fn register_merged(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        wanted: Wanted,
+        wide: Descriptor,
+    ) -> Option<Reference> {
+        if wide == wanted.descriptor {
+            return None;
+        }
+        let state = budget.state();
+        let new = state.publish(&self.store, wide, Lifetime::Cached)?;
+        let is_justified = state.has_no_readers(&self.store) && {
+            let still_valid = self.survey(state, wanted.descriptor).neighbours;
+            widen(wanted.descriptor, &still_valid, self.policy.merge) == wide
         };
-        if !whole.covers(asked) || whole.len() > MAX_LEN {
-            return Err(Cause::OutsideAllocation(asked, whole).into());
+        if !is_justified {
+            state.abandon(new.into());
+            return None;
         }
-        let identity = Some(identity);
-        self.invalidate_where(whole, Change::Certain, |entry| entry.identity() != identity);
-        Ok(Some(Key { region: if mode == Mode::Bypass { asked } else { whole }, access, identity }))
-    }
-
-    /// Clears away the dead, and surveys the range. The survey holds until the lock is released.
-    #[inline(always)]
-    fn prepare(&self, ledger: &mut Locked<'_>, key: Key, may_share: bool) -> Result<Survey, Error> {
-        ledger.collect(self);
-        ledger.bury();
-        ledger.give_way();
-        self.ensure_open()?;
-        let mut survey = Survey::default();
-        if may_share {
-            self.tree.for_each_overlapping(key.region, |entry| {
-                let state = entry.state.load();
-                if state.is_invalid() || entry.identity() != key.identity {
-                    return;
-                }
-                if entry.key().serves(key) && (state.is_usable() || survey.cover.is_none()) {
-                    survey.cover = Some(entry);
-                } else if state.is_cached() {
-                    survey.neighbours.push(entry);
-                }
-            });
+        match self.admit(budget, new, wanted, Effort::TryOnce) {
+            Ok(new) if new.entry().state.load().is_cached() => {
+                self.store.counters.merges.bump();
+                return Some(new);
+            }
+            Ok(invalidated) => budget.state().abandon(invalidated),
+            Err(error) => budget.drop_unlocked(error),
         }
-        Ok(survey)
-    }
-
-    pub(super) fn ensure_open(&self) -> Result<(), Error> {
-        if self.closed.load(Relaxed) { Err(Cause::Closed.into()) } else { Ok(()) }
+        None
     }
 }
 
-/// Holds `entry`, and waits for its registration if another thread is still making it.
-fn share(ledger: &mut Locked<'_>, entry: EntryRef) -> Option<Hold> {
-    if !entry.state.try_hold(true) {
-        return None;
-    }
+/// Waits for the registrar if another thread is still making the registration. `None` if it failed,
+/// or was invalidated meanwhile.
+fn await_registration(budget: &mut BudgetGuard<'_>, cover: Reference) -> Option<Hold> {
     loop {
-        let state = entry.state.load();
+        let state = cover.entry().state.load();
         if state.is_invalid() {
-            ledger.release(entry);
+            budget.state().registry.release(cover);
             return None;
         }
         if state.is_usable() {
-            return Some(Hold::shared(entry));
+            return Some(cover.into());
         }
-        ledger.wait();
+        budget.wait();
     }
 }

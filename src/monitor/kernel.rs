@@ -1,6 +1,6 @@
 //! What the monitors need from the system.
 
-use super::gate::Sentinel;
+use super::fast_path::PatchCanary;
 use crate::Region;
 
 /// The kinds of mapping that differ in how their pages can be replaced.
@@ -16,6 +16,12 @@ pub enum Kind {
     SystemV,
     /// Private and anonymous but unreadable: a reservation, which may stand for a device's memory.
     Reserved,
+}
+
+impl Kind {
+    /// By discriminant.
+    pub(super) const ALL: [Self; 5] =
+        [Self::Private, Self::ProgramData, Self::Shared, Self::SystemV, Self::Reserved];
 }
 
 /// One of the kernel's mappings.
@@ -36,7 +42,7 @@ pub enum Event {
     Unmapped(Region),
 }
 
-/// Hooks call all of this but `may_watch_more`, so it must not allocate, lock or set `errno`.
+/// The system calls behind the monitors. Async-signal-safe, all but `may_watch_more`.
 pub trait Kernel: Send + Sync + 'static {
     /// The mapping that contains `addr`, if there is one and the system tells.
     fn mapping_at(&self, addr: usize) -> Option<Mapping>;
@@ -54,7 +60,8 @@ pub trait Kernel: Send + Sync + 'static {
     fn unwatch(&self, pages: Region);
 
     /// Whether a call has changed, or is changing, a watched mapping and its event is not yet read.
-    fn has_unread_event(&self) -> bool;
+    /// `None` if the kernel does not tell.
+    fn has_unread_event(&self) -> Option<bool>;
 
     /// Whether `has_unread_event` stays true until the last of several events has been read. Without
     /// that, userfaultfd is sound only together with the hooks.
@@ -66,7 +73,7 @@ pub trait Kernel: Send + Sync + 'static {
     fn hooks_are_intact(&self) -> bool;
 
     /// The two hooked functions that each hit checks.
-    fn sentinels(&self) -> [Sentinel; 2] {
-        [Sentinel::none(); 2]
+    fn canaries(&self) -> [PatchCanary; 2] {
+        [PatchCanary::none(); 2]
     }
 }

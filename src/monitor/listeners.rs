@@ -4,16 +4,38 @@ use std::sync::Arc;
 use std::{iter, ptr};
 
 use crate::Region;
-use crate::index::state::Change;
 use crate::sync::{
-    AcqRel, Acquire, AtomicBool, AtomicPtr, AtomicUsize, Relaxed, Release, RuledCell, wait_until,
+    AcqRel, Acquire, AtomicBool, AtomicPtr, AtomicUsize, Relaxed, Release, SharedCell, wait_until,
 };
 
 const LISTENING: usize = 1;
 const ONE_CALLER: usize = 2;
 
+/// What a report says about a range's pages. After any of them, nothing cached there may be used again.
+/// The differences matter to those who hold such an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// A hooked call is about to replace them. `Finished` follows.
+    Imminent,
+    /// That call has returned. If it `replaced` them, the address may have a new owner by now.
+    Finished { replaced: bool },
+    /// They have gone, or are about to.
+    Certain,
+    /// The kernel says that they went. That may have been before the address got its present owner.
+    Delayed,
+    /// They may have gone unseen.
+    Possible,
+}
+
+impl Change {
+    /// Whether this is news of pages going, and not a precaution or a repetition.
+    pub(crate) fn is_loss(self) -> bool {
+        matches!(self, Self::Imminent | Self::Certain | Self::Delayed)
+    }
+}
+
 pub(crate) trait Listener: Send + Sync {
-    /// Called inside hooks, so it must not allocate, lock or wait.
+    /// It must be async-signal-safe.
     fn pages_replaced(&self, region: Region, change: Change);
 }
 
@@ -23,7 +45,7 @@ struct Place {
     /// `LISTENING`, and the number of hooks that are inside.
     state: AtomicUsize,
     /// Read by a hook that entered while `LISTENING` was set, and written only when there is none.
-    listener: RuledCell<Option<&'static dyn Listener>>,
+    listener: SharedCell<Option<&'static dyn Listener>>,
     next: AtomicPtr<Place>,
 }
 
@@ -49,8 +71,9 @@ impl Listeners {
     pub(super) fn subscribe(&self, listener: Arc<dyn Listener>) -> Subscription {
         let free = self.places().find(|place| !place.taken.swap(true, Acquire));
         let place = free.unwrap_or_else(|| self.add_place());
-        // SAFETY: the subscription keeps the listener until no hook can reach this reference.
-        place.listener.set(Some(unsafe { &*Arc::as_ptr(&listener) }));
+        // SAFETY: the place is ours and not yet listening. The subscription keeps the listener until no
+        // hook can reach this reference.
+        unsafe { place.listener.set(Some(&*Arc::as_ptr(&listener))) };
         place.state.fetch_or(LISTENING, Release);
         Subscription { place, _listener: listener }
     }
@@ -59,7 +82,7 @@ impl Listeners {
         let place: &'static Place = Box::leak(Box::new(Place {
             taken: AtomicBool::new(true),
             state: AtomicUsize::new(0),
-            listener: RuledCell::new(None),
+            listener: SharedCell::new(None),
             next: AtomicPtr::new(ptr::null_mut()),
         }));
         let _ = self.0.fetch_update(AcqRel, Acquire, |head| {
@@ -69,12 +92,14 @@ impl Listeners {
         place
     }
 
+    /// Async-signal-safe.
     pub(super) fn notify(&self, region: Region, change: Change) {
         // Skipping a place that is closing lets its count drain, however many hooks run.
         for place in self.places().filter(|place| place.state.load(Relaxed) & LISTENING != 0) {
             // Acquire pairs with `subscribe`, and the release below with the subscription's drop.
             if place.state.fetch_add(ONE_CALLER, Acquire) & LISTENING != 0
-                && let Some(listener) = place.listener.get()
+                // SAFETY: it is not written while a caller that found it listening is inside.
+                && let Some(listener) = unsafe { place.listener.get() }
             {
                 listener.pages_replaced(region, change);
             }
@@ -87,7 +112,8 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         self.place.state.fetch_and(!LISTENING, Relaxed);
         wait_until(|| self.place.state.load(Acquire) == 0);
-        self.place.listener.set(None);
+        // SAFETY: no hook is inside, and a later one finds the place not listening.
+        unsafe { self.place.listener.set(None) };
         self.place.taken.store(false, Release);
     }
 }

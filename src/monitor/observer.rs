@@ -1,18 +1,17 @@
-//! What hooks and the userfaultfd reader do with what they see. All of it is safe inside `free()`.
+//! What hooks and the userfaultfd reader do with what they see.
+//!
+//! Async-signal-safe, but for making the observer and `await_events`.
 
 use super::kernel::{Event, Kernel};
-use super::listeners::Listeners;
-use super::mappings::Mappings;
+use super::listeners::{Change, Listeners};
 use super::status::{HOOKS, Status, USERFAULTFD};
+use super::vma_cache::VmaCache;
 use crate::Region;
-use crate::index::state::Change;
-use crate::sync::{Counter, back_off, size};
+use crate::sync::{Counter, poll};
 
 /// After a miss in fresh memory, this many new neighbours of watched mappings are watched at once.
 /// Memory that nobody registers soon uses the allowance up, and then costs nothing more.
 const EAGER_WATCHES: u64 = 256;
-/// How often a request on the second rung asks whether events are outstanding before it gives up.
-const EVENT_POLLS: usize = size(36, 2);
 
 /// A mapping that a hooked call has just made.
 #[derive(Clone, Copy)]
@@ -42,71 +41,72 @@ pub enum Placement {
 pub struct Observer<K> {
     pub(super) kernel: K,
     pub(super) status: &'static Status,
-    pub(super) mappings: Mappings,
+    pub(super) vmas: VmaCache,
     pub(super) listeners: Listeners,
     eager_watches: Counter,
     heap_is_watched: Counter,
 }
 
 impl<K: Kernel> Observer<K> {
-    pub(crate) fn new(kernel: K, status: &'static Status) -> Self {
+    pub(super) fn new(kernel: K, status: &'static Status) -> Self {
         Self {
             kernel,
             status,
-            mappings: Mappings::new(),
+            vmas: VmaCache::new(),
             listeners: Listeners::new(),
             eager_watches: Counter::default(),
             heap_is_watched: Counter::default(),
         }
     }
 
-    /// Knowledge goes first. A miss publishes its entry and then recalls, so it either finds the
-    /// knowledge gone or has its entry invalidated.
+    /// The order matters to a miss, which publishes its entry and then looks its mapping up. If that
+    /// lookup still finds the mapping, the listeners have yet to be told, and will find the entry.
     pub(super) fn report_unmapped(&self, pages: Region, change: Change) {
-        self.mappings.forget(pages);
+        self.vmas.invalidate(pages);
         self.listeners.notify(pages, change);
     }
 
-    /// Runs a hooked call that discards `pages` and leaves them mapped.
+    /// Runs a hooked call that discards `pages` and leaves them mapped. It tells whether they went.
     ///
     /// The report before it covers threads that see the effect before the call returns. The report
     /// after it catches an entry that pinned the old pages in between.
-    pub fn discarding<T>(&self, pages: Region, call: impl FnOnce() -> T) -> T {
-        self.listeners.notify(pages, Change::Certain);
-        let result = call();
-        self.listeners.notify(pages, Change::Possible);
-        result
+    pub fn discarding(&self, pages: Region, call: impl FnOnce() -> bool) {
+        self.listeners.notify(pages, Change::Imminent);
+        let replaced = call();
+        self.listeners.notify(pages, Change::Finished { replaced });
     }
 
-    /// Runs a hooked call that unmaps `pages`, or maps over them. It reports twice, like
-    /// [`Self::discarding`].
-    pub fn unmapping<T>(&self, pages: Region, call: impl FnOnce() -> T) -> T {
-        // Unwatching spares the round trip through the reader. The knowledge must be dropped after
-        // it, or another thread could learn in between that the pages are watched.
+    /// As [`Self::discarding`], for a call that unmaps `pages` or maps over them.
+    pub fn unmapping(&self, pages: Region, call: impl FnOnce() -> bool) {
+        // Unwatching spares the round trip through the reader. It comes before the report, or a miss
+        // in between could watch the mapping again and record that, just before the watch ends.
         self.unwatch(pages);
-        self.report_unmapped(pages, Change::Certain);
-        let result = call();
-        self.report_unmapped(pages, Change::Possible);
-        result
+        self.report_unmapped(pages, Change::Imminent);
+        let replaced = call();
+        self.report_unmapped(pages, Change::Finished { replaced });
     }
 
     fn unwatch(&self, pages: Region) {
         if !self.status.has(USERFAULTFD) {
             return;
         }
-        match self.mappings.recall(pages, |_| true) {
+        match self.vmas.lookup(pages, |_| true) {
             Some((known, _)) if known.watched => self.kernel.unwatch(pages),
-            None if self.mappings.hints_at_watch(pages) => _ = self.unwatch_if_ours(pages),
+            None if self.vmas.hints_at_watch(pages) => _ = self.unwatch_if_ours(pages),
             _ => {}
         }
     }
 
-    /// Runs a hooked call that needs `pages` to be one mapping, if ending our watch can make them one.
-    pub(super) fn unsplitting<T>(&self, pages: Region, call: impl FnOnce() -> T) -> Option<T> {
+    /// Ends our watch on `pages`, which may be all that splits them into several mappings. Tells
+    /// whether it did.
+    pub(super) fn unsplit(&self, pages: Region) -> bool {
         let unwatched = self.status.has(USERFAULTFD)
             && !self.kernel.has_hole(pages)
             && self.unwatch_if_ours(pages);
-        unwatched.then(|| self.unmapping(pages, call))
+        if unwatched {
+            self.report_unmapped(pages, Change::Possible);
+        }
+        unwatched
     }
 
     /// Watching first proves that no other userfaultfd owns the pages. Follow it with a report.
@@ -127,7 +127,7 @@ impl<K: Kernel> Observer<K> {
         self.report_unmapped(fresh.pages, Change::Certain);
         if fresh.private {
             let watched = extend && self.kernel.watch(fresh.pages);
-            self.mappings.note_fresh(fresh.pages, fresh.readable, watched);
+            self.vmas.note_fresh(fresh.pages, fresh.readable, watched);
         }
     }
 
@@ -138,7 +138,7 @@ impl<K: Kernel> Observer<K> {
                 fresh.pages.addr().saturating_sub(1),
                 fresh.pages.end().saturating_add(1),
             );
-            self.mappings.hints_at_watch(around)
+            self.vmas.hints_at_watch(around)
         };
         match fresh.placement {
             _ if !self.status.has(USERFAULTFD) => false,
@@ -156,10 +156,10 @@ impl<K: Kernel> Observer<K> {
     }
 
     /// Whether the `brk` heap, which ends at `end`, has ever been watched. Ask before each trim too,
-    /// since a trim drops the knowledge that tells.
+    /// since a trim makes the VMA cache forget that.
     pub(super) fn heap_is_watched(&self, end: usize) -> bool {
         if self.heap_is_watched.get() == 0
-            && self.mappings.hints_at_watch(Region::new(end.saturating_sub(1), 1))
+            && self.vmas.hints_at_watch(Region::new(end.saturating_sub(1), 1))
         {
             self.heap_is_watched.set(1);
         }
@@ -177,23 +177,26 @@ impl<K: Kernel> Observer<K> {
         self.status.while_reading(|| {
             for event in read() {
                 match event {
-                    Event::Discarding(pages) => self.listeners.notify(pages, Change::Certain),
-                    Event::Unmapped(pages) => self.report_unmapped(pages, Change::Certain),
+                    Event::Discarding(pages) => self.listeners.notify(pages, Change::Delayed),
+                    Event::Unmapped(pages) => self.report_unmapped(pages, Change::Delayed),
                 }
             }
         });
     }
 
-    /// An address is free before its event is sent, so another thread may already have mapped it again.
-    /// Only the kernel knows. The wait is bounded, because busy threads can keep events coming.
-    pub(super) fn all_events_get_read(&self) -> bool {
-        (0..EVENT_POLLS).any(|round| {
-            let read = !self.kernel.has_unread_event();
-            if !read {
-                back_off(round);
-            }
-            read
-        })
+    /// Waits for the events of calls that have begun, and tells whether they have all been handled.
+    ///
+    /// An address is free before its event is sent, so another thread may already have mapped it
+    /// again. Only the kernel knows, and it is asked up to `polls` times.
+    pub(super) fn await_events(&self, polls: usize) -> bool {
+        let mut unread = None;
+        poll(polls, || {
+            unread = self.kernel.has_unread_event();
+            unread != Some(true)
+        });
+        // In this order: an event that has been read is either handled, or has the reader's flag up.
+        self.status.wait_for_reader();
+        unread == Some(false)
     }
 
     /// The monitors that work now. This is where another library's patch is noticed.

@@ -3,6 +3,8 @@
 //! A hook cannot add to a tree, since it cannot allocate. This table lets a miss in a fresh mapping
 //! go without system calls all the same. Each record is one word, and any may be overwritten at any
 //! time: forgetting is always safe.
+//!
+//! Async-signal-safe, all of it.
 
 use std::array;
 
@@ -19,9 +21,9 @@ const CURRENT: u64 = 1;
 const WATCHED: u64 = 2;
 
 #[derive(Clone, Copy)]
-pub(super) struct Record(u64);
+pub(super) struct RecentMapping(u64);
 
-impl Record {
+impl RecentMapping {
     /// `None` if the range does not fit the word.
     pub(super) fn new(pages: Region, current: bool, watched: bool) -> Option<Self> {
         let range = ((pages.addr() >> PAGE_SHIFT << LEN_BITS) | (pages.len() >> PAGE_SHIFT)) as u64;
@@ -55,12 +57,12 @@ impl Recent {
         Self { records: array::from_fn(|_| AtomicU64::new(0)), next_victim: Counter::default() }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = Record> {
-        self.records.iter().map(|word| Record(word.load(Acquire)))
+    pub(super) fn iter(&self) -> impl Iterator<Item = RecentMapping> {
+        self.records.iter().map(|word| RecentMapping(word.load(Acquire)))
     }
 
     /// Replaces a record of the same addresses if there is one, so that churn displaces no others.
-    pub(super) fn add(&self, record: Record) {
+    pub(super) fn add(&self, record: RecentMapping) {
         let place = self
             .iter()
             .position(|old| old.region().overlaps(record.region()))
@@ -71,10 +73,10 @@ impl Recent {
         self.records[place].store(record.0, Release);
     }
 
-    pub(super) fn forget(&self, region: Region) {
+    pub(super) fn invalidate(&self, region: Region) {
         for word in &self.records {
             let _ = word.fetch_update(AcqRel, Acquire, |old| {
-                (Record(old).is_current() && Record(old).region().overlaps(region))
+                (RecentMapping(old).is_current() && RecentMapping(old).region().overlaps(region))
                     .then_some(old & !CURRENT)
             });
         }

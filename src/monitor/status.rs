@@ -1,11 +1,13 @@
 //! One word that says which monitors work in this process, and whether the reader is busy.
+//!
+//! Async-signal-safe, but for the wait.
 
 use crate::sync::{AcqRel, Acquire, AtomicU64, Release, wait_until};
 
 /// Clear in a forked child, where the whole word reads as zero.
 pub(super) const ALIVE: u64 = 1 << 0;
-pub(crate) const HOOKS: u64 = 1 << 1;
-pub(crate) const USERFAULTFD: u64 = 1 << 2;
+pub(super) const HOOKS: u64 = 1 << 1;
+pub(super) const USERFAULTFD: u64 = 1 << 2;
 /// The reader's flag: the lowest bit of a count that goes up before each read and after its handling.
 pub(super) const READING: u64 = 1 << 3;
 

@@ -1,33 +1,85 @@
-//! Values as people type them. Each parser takes trimmed lower-case text.
+//! Values as people type them.
 
+use std::str::FromStr;
 use std::time::Duration;
+
+use crate::error::Cause;
+use crate::{Error, Monitor};
 
 const NO_LIMIT: [&str; 7] = ["unlimited", "off", "no", "none", "inf", "infinity", "-1"];
 
-pub(super) fn switch(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "on" | "yes" | "y" | "true" | "1" | "enable" | "enabled" => Ok(true),
-        "off" | "no" | "n" | "false" | "0" | "disable" | "disabled" => Ok(false),
-        _ => Err("on or off (also yes, no, true, false, 1, 0)"),
+/// One kind of value.
+pub(super) struct Syntax<T> {
+    /// The forms that it takes, for messages and help.
+    pub(super) forms: &'static str,
+    /// It is given trimmed lower-case text.
+    pub(super) parse: fn(&str) -> Option<T>,
+}
+
+impl<T> Syntax<T> {
+    /// `name` is for the message.
+    pub(super) fn read(&self, name: &str, value: &str) -> Result<T, String> {
+        // Quotes survive in files of variables that no shell reads.
+        let text = value.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
+        (self.parse)(&text)
+            .ok_or_else(|| format!("bad value {value:?} for {name}: expected {}", self.forms))
     }
 }
 
-pub(super) fn bytes(text: &str) -> Result<usize, &'static str> {
+pub(super) const SWITCH: Syntax<bool> =
+    Syntax { forms: "on or off (also yes, no, true, false, 1, 0)", parse: switch };
+pub(super) const BYTES: Syntax<usize> = Syntax {
+    forms: "a size such as 4096, 512M, 512 MB or 1.5GiB (units are powers of 1024), or unlimited",
+    parse: bytes,
+};
+pub(super) const COUNT: Syntax<usize> =
+    Syntax { forms: "a whole number such as 1000 or 64k (k is 1024), or unlimited", parse: count };
+pub(super) const TIMEOUT: Syntax<Option<Duration>> =
+    Syntax { forms: "a time such as 500ms, 30s, 1.5min or 2h, or off", parse: timeout };
+pub(super) const MONITOR: Syntax<Monitor> =
+    Syntax { forms: "auto, hooks, userfaultfd or external", parse: monitor };
+
+impl FromStr for Monitor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Ok(MONITOR.read("monitor", text).map_err(Cause::Setting)?)
+    }
+}
+
+fn monitor(text: &str) -> Option<Monitor> {
+    match text {
+        "auto" => Some(Monitor::Auto),
+        "hooks" => Some(Monitor::Hooks),
+        "userfaultfd" | "uffd" => Some(Monitor::Userfaultfd),
+        "external" => Some(Monitor::External),
+        _ => None,
+    }
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match text {
+        "on" | "yes" | "y" | "true" | "1" | "enable" | "enabled" => Some(true),
+        "off" | "no" | "n" | "false" | "0" | "disable" | "disabled" => Some(false),
+        _ => None,
+    }
+}
+
+fn bytes(text: &str) -> Option<usize> {
     limit(text, |unit| match unit {
         "b" | "byte" | "bytes" => Some(1),
         _ => binary_prefix(unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit))
             .filter(|_| unit != "ib"),
     })
-    .ok_or("a size such as 4096, 512M, 512 MB or 1.5GiB (units are powers of 1024), or unlimited")
 }
 
-pub(super) fn count(text: &str) -> Result<usize, &'static str> {
-    limit(text, binary_prefix).ok_or("a whole number such as 1000 or 64k (k is 1024), or unlimited")
+fn count(text: &str) -> Option<usize> {
+    limit(text, binary_prefix)
 }
 
-pub(super) fn timeout(text: &str) -> Result<Option<Duration>, &'static str> {
+fn timeout(text: &str) -> Option<Option<Duration>> {
     if NO_LIMIT.contains(&text) || text == "never" {
-        return Ok(None);
+        return Some(None);
     }
     let nanoseconds_in = |unit: &str| match unit {
         "us" => Some(1_000),
@@ -37,9 +89,7 @@ pub(super) fn timeout(text: &str) -> Result<Option<Duration>, &'static str> {
         "h" | "hour" | "hours" => Some(3_600_000_000_000),
         _ => None,
     };
-    let nanoseconds =
-        quantity(text, nanoseconds_in).ok_or("a time such as 500ms, 30s, 1.5min or 2h, or off")?;
-    Ok(Some(Duration::from_nanos(nanoseconds)))
+    Some(Some(Duration::from_nanos(quantity(text, nanoseconds_in)?)))
 }
 
 fn binary_prefix(prefix: &str) -> Option<u64> {
@@ -88,7 +138,7 @@ mod tests {
             ("0", 0),
             ("unlimited", usize::MAX),
         ] {
-            assert_eq!(bytes(text), Ok(value), "{text}");
+            assert_eq!(bytes(text), Some(value), "{text}");
         }
     }
 
@@ -107,17 +157,17 @@ mod tests {
             "1e9",
             ".",
         ] {
-            assert!(bytes(text).is_err(), "{text}");
+            assert!(bytes(text).is_none(), "{text}");
         }
     }
 
     #[test]
     fn counts_and_times_have_their_own_units() {
-        assert_eq!(count("64k"), Ok(65536));
-        assert!(count("64kb").is_err() && count("2.5").is_err());
-        assert_eq!(timeout("1.5 min"), Ok(Some(Duration::from_secs(90))));
-        assert_eq!(timeout("2"), Ok(Some(Duration::from_secs(2))));
-        assert_eq!(timeout("off"), Ok(None));
-        assert!(timeout("2 weeks").is_err());
+        assert_eq!(count("64k"), Some(65536));
+        assert!(count("64kb").is_none() && count("2.5").is_none());
+        assert_eq!(timeout("1.5 min"), Some(Some(Duration::from_secs(90))));
+        assert_eq!(timeout("2"), Some(Some(Duration::from_secs(2))));
+        assert_eq!(timeout("off"), Some(None));
+        assert!(timeout("2 weeks").is_none());
     }
 }

@@ -1,5 +1,7 @@
 //! Several caches under one set of limits.
 
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 use pincache::{Access, Builder, ErrorKind};
@@ -120,4 +122,37 @@ fn a_budget_with_an_idle_timeout_needs_a_reaper_in_every_cache() {
     let (cache, memory) = (counting(quiet().reaper(true).budget(&budget)), Mapping::new(1));
     cache.use_once(memory.all());
     eventually("the entry expires", || cache.ledger().live_count() == 0);
+}
+
+/// Reports the thread that drops it.
+struct Witness(mpsc::Sender<thread::ThreadId>);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.0.send(thread::current().id()).unwrap();
+    }
+}
+
+#[test]
+fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
+    // The sibling's thread is giving back an entry of its own, or the last of the other cache.
+    for of_its_own in [true, false] {
+        let (gate, memory, (sender, dropped_on)) =
+            (Gate::closed(), Mapping::new(1), mpsc::channel());
+        let sibling = unlimited().build(Backend::counting().stalling_deregister(&gate)).unwrap();
+        let witness = Witness(sender);
+        let backend = Backend::counting().stalling_deregister(&gate).on_register(move |_| {
+            let _owned_by_the_registrar = &witness;
+            Ok(())
+        });
+        let cache = quiet().budget(&sibling.budget()).build(backend).unwrap();
+        (if of_its_own { &sibling } else { &cache }).use_once(memory.all());
+        thread::scope(|scope| {
+            scope.spawn(|| assert!(sibling.evict_one()));
+            gate.await_arrivals(1);
+            scope.spawn(|| gate.open_after_a_pause());
+            drop(cache);
+            assert_eq!(dropped_on.try_recv(), Ok(thread::current().id()));
+        });
+    }
 }

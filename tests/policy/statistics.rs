@@ -3,7 +3,7 @@
 use pincache::{Access, EntryStatus, Memory, Mode, Usage};
 
 use crate::support::*;
-use crate::{counting, unlimited};
+use crate::{counting, os_error, unlimited};
 
 #[test]
 fn each_event_moves_its_own_counter() {
@@ -31,6 +31,31 @@ fn each_event_moves_its_own_counter() {
     let stats = cache.stats();
     assert_eq!([stats.invalidations, stats.held_unmaps, stats.evictions], [2, 1, 1]);
     assert_eq!([stats.merges, stats.failed_deregistrations], [0, 0]);
+}
+
+/// A statistic that is declared, and that nothing counts, fails here.
+#[test]
+fn every_statistic_can_move() {
+    let backend = Backend::counting().with_keys(4).on_deregister(|| os_error(libc::EIO));
+    let (cache, memory) = (unlimited().build(backend).unwrap(), Mapping::new(16));
+    for (first, count) in [(0, 2), (1, 2), (1, 2)] {
+        cache.use_once(memory.span(first, count));
+    }
+    for page in [0, 15] {
+        cache.find(memory.span(page, 1), Access::LOCAL_READ);
+    }
+    let [held, dead, idle] = [4, 6, 8].map(|page| cache.hold(memory.span(page, 1)));
+    let uncached = cache.hold_as(memory.span(10, 1), Mode::Bypass);
+    assert!(cache.try_hold(memory.span(12, 1)).is_err());
+    cache.invalidate(dead.region());
+    drop(idle);
+
+    let stats = cache.stats();
+    let unmoved: Vec<_> = stats.iter().filter(|(_, value)| *value == 0).collect();
+    assert_eq!(unmoved, []);
+    let pairs: Vec<_> = stats.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    assert_eq!(stats.to_string(), pairs.join(" "));
+    drop((held, dead, uncached));
 }
 
 #[test]

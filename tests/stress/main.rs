@@ -6,5 +6,6 @@ mod support;
 
 mod chaos;
 mod free_and_register;
+mod refusals;
 mod soak;
 mod workload;

@@ -12,7 +12,7 @@ fn a_cache_is_freed_only_after_a_hook_has_left_it() {
         let world = World::on(Rung::Hooks);
         world.warm(0..1);
         let (observer, device) = (world.observer(), world.device.clone());
-        let hook = thread::spawn(move || observer.discarding(region(0..1), || ()));
+        let hook = thread::spawn(move || observer.discarding(region(0..1), || true));
         drop(world);
         // The cache is gone, with its registrar. Loom reports a hook that could still be inside it.
         assert_eq!((Arc::strong_count(&device), device.live()), (1, 0));
@@ -69,4 +69,20 @@ fn a_cache_closes_while_a_sibling_evicts_from_it() {
         );
         world.finish(2..3);
     });
+}
+
+#[test]
+fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
+    for of_its_own in [true, false] {
+        check(move || {
+            let sibling = World::plain();
+            let world = sibling.sibling_on_its_own_device();
+            (if of_its_own { &sibling } else { &world }).touch(0..1);
+            let evictor = sibling.spawn(|sibling| sibling.cache.evict_one());
+            let device = world.device.clone();
+            drop(world);
+            assert_eq!((Arc::strong_count(&device), device.live()), (1, 0));
+            evictor.join().unwrap();
+        });
+    }
 }

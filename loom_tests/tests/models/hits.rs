@@ -1,6 +1,7 @@
 //! A hit against whatever takes its entry away.
 
-use pincache_loom_tests::{World, check, check_large, region};
+use pincache::{Access, Mode, model};
+use pincache_loom_tests::{World, check, check_huge, check_large, region};
 
 /// Races a hit on page 0 with `rival`, once for each way in which a hit takes its hold.
 fn race_each_kind_of_hit(world: fn() -> World, rival: fn(&World)) {
@@ -18,7 +19,7 @@ fn race_each_kind_of_hit(world: fn() -> World, rival: fn(&World)) {
         world.race(rival, |world| world.touch(0..1));
         world.finish(0..1);
     });
-    // In the shared count, because the thread's slot is taken.
+    // By reference, because the thread's slot is taken.
     check(move || {
         let world = world();
         world.warm(0..1);
@@ -67,6 +68,42 @@ fn a_hit_notices_that_its_entry_was_recycled_for_another_range() {
     });
 }
 
+/// In the models the generation is one bit, so two recyclings bring it round.
+#[test]
+fn a_hit_notices_that_its_entry_was_recycled_although_the_generation_has_wrapped() {
+    fn find(world: &World) {
+        if let Some(found) = world.cache.find(region(0..1), Access::LOCAL_WRITE) {
+            assert_eq!(found.region(), region(0..1), "another range");
+            assert!(found.access().contains(Access::LOCAL_WRITE), "too few rights");
+        }
+    }
+    // A thread's first lookup takes the general path, and later ones the fast path.
+    for fast in [false, true] {
+        for (page, access) in [(0, Access::LOCAL_READ), (4, Access::LOCAL_WRITE)] {
+            check_huge(move || {
+                let world = World::plain();
+                let touch = |world: &World, page: usize, access| {
+                    // SAFETY: no remote right is granted.
+                    let got = unsafe {
+                        world.cache.register_raw(region(page..page + 1), access, Mode::Cached)
+                    };
+                    drop(got.unwrap());
+                };
+                // It keeps the tree's nodes in place, which spares many runs.
+                let _neighbour = world.hold(1..2);
+                touch(&world, 0, Access::LOCAL_WRITE);
+                fast.then(|| find(&world));
+                world.race(find, move |world| {
+                    for _ in 0..2 {
+                        world.cache.evict_one();
+                        touch(world, page, access);
+                    }
+                });
+            });
+        }
+    }
+}
+
 #[test]
 fn an_evictor_that_finds_its_victim_held_leaves_it_cached() {
     check(|| {
@@ -96,4 +133,31 @@ fn a_hit_that_relies_on_the_bit_of_another_thread_in_its_group_is_seen() {
         world.race(retire, |world| world.touch(0..1));
         world.finish(0..1);
     });
+}
+
+/// The hitters are in different groups, and the entry knows of both.
+#[test]
+fn two_hitters_on_one_entry_both_keep_it() {
+    let rivals: [fn(&World); 2] = [
+        |world| _ = world.cache.evict_one(),
+        |world| {
+            world.cache.invalidate(region(0..1));
+            world.cache.collect();
+        },
+    ];
+    for rival in rivals {
+        check_huge(move || {
+            let world = World::plain();
+            world.warm(0..1);
+            let leave_a_record = |world: &World| {
+                world.touch(0..1);
+                model::exit_thread();
+            };
+            world.spawn(leave_a_record).join().unwrap();
+            let second = world.spawn(|world| world.touch(0..1));
+            world.race(|world| world.touch(0..1), rival);
+            second.join().unwrap();
+            world.finish(0..1);
+        });
+    }
 }

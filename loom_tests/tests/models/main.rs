@@ -3,8 +3,13 @@
 #![cfg(pincache_loom)]
 
 mod closing;
+mod device_memory;
 mod hits;
 mod misses;
 mod monitors;
+mod reaper;
+mod refusals;
 mod releases;
+mod software_keys;
+mod threads;
 mod tree;

@@ -1,22 +1,17 @@
 //! The hooks, the userfaultfd reader, and what is known about mappings.
 
 use pincache::Rung;
-use pincache::model::{Fresh, Placement};
 use pincache_loom_tests::{Pages, World, check, check_large, region};
 
 const WITH_USERFAULTFD: [Rung; 2] = [Rung::HooksAndUserfaultfd, Rung::Userfaultfd];
 
 fn hooked_unmap(world: &World, pages: Pages) {
-    world.observer().unmapping(region(pages.clone()), || world.memory.unmap(pages));
+    world.hooked_unmap(pages.clone(), || world.memory.unmap(pages));
 }
 
 /// Maps `pages` by a raw system call, if they are free.
 fn raw_map(world: &World, pages: Pages) -> bool {
-    let mapped = world.memory.try_map(pages.clone());
-    if mapped {
-        world.note_replaced(pages);
-    }
-    mapped
+    world.try_map(pages, false)
 }
 
 /// Checks that page 1, which is mapped afresh, gets watched when it is cached.
@@ -51,16 +46,7 @@ fn an_address_that_passes_to_another_thread_is_never_stale() {
             let world = World::on(rung);
             world.warm(0..1);
             let reuse = |world: &World| {
-                if raw_map(world, 0..1) {
-                    if rung == Rung::HooksAndUserfaultfd {
-                        let placement = Placement::Anywhere;
-                        world.observer().mapped(Fresh {
-                            pages: region(0..1),
-                            private: true,
-                            readable: true,
-                            placement,
-                        });
-                    }
+                if world.try_map(0..1, rung == Rung::HooksAndUserfaultfd) {
                     world.touch(0..1);
                 }
             };
@@ -93,7 +79,10 @@ fn a_request_during_a_hooked_discard_leaves_nothing_stale() {
         world.race(
             |world| world.touch(0..1),
             |world| {
-                world.observer().discarding(region(0..1), || world.memory.swap(0..1));
+                world.observer().discarding(region(0..1), || {
+                    world.memory.swap(0..1);
+                    true
+                });
                 world.note_replaced(0..1);
             },
         );
@@ -107,16 +96,14 @@ fn a_raw_map_after_a_hooked_unmap_is_never_stale() {
         let world = World::on(Rung::Hooks);
         world.warm(0..1);
         let reuse = |world: &World| raw_map(world, 0..1).then(|| world.touch(0..1));
-        world.race(reuse, |world| {
-            world.observer().unmapping(region(0..1), || world.memory.unmap(0..1))
-        });
+        world.race(reuse, |world| hooked_unmap(world, 0..1));
         raw_map(&world, 0..1);
         world.finish(0..1);
     });
 }
 
 #[test]
-fn a_mapping_learned_during_an_unmap_is_not_believed_to_cover_the_hole() {
+fn a_mapping_queried_during_an_unmap_is_not_believed_to_cover_the_hole() {
     let unmaps: [fn(&World); 2] =
         [|world| world.memory.unmap(1..2), |world| hooked_unmap(world, 1..2)];
     for unmap in unmaps {
@@ -131,17 +118,17 @@ fn a_mapping_learned_during_an_unmap_is_not_believed_to_cover_the_hole() {
 
 /// The hook ends the watch before it unmaps, and is then held up for as long as it takes.
 #[test]
-fn a_mapping_learned_while_a_hook_unwatches_is_not_believed_to_be_watched() {
+fn a_mapping_queried_while_a_hook_unwatches_is_not_believed_to_be_watched() {
     check_large(|| {
         let world = World::on(Rung::Userfaultfd);
         world.touch(2..3);
-        // Leaves only a hint, so that the next miss learns the mapping again.
-        world.observer().unmapping(region(7..8), || world.memory.unmap(7..8));
+        // Leaves only a hint, so that the next miss queries the mapping again.
+        hooked_unmap(&world, 7..8);
         world.with_reader(|world| {
-            let learner = world.spawn(|world| world.touch(0..1));
-            world.observer().unmapping(region(1..2), || {
+            let querier = world.spawn(|world| world.touch(0..1));
+            world.hooked_unmap(1..2, || {
                 world.memory.unmap(1..2);
-                learner.join().unwrap();
+                querier.join().unwrap();
                 assert_page_gets_watched(world);
             });
         });
@@ -151,14 +138,63 @@ fn a_mapping_learned_while_a_hook_unwatches_is_not_believed_to_be_watched() {
 
 /// A raw unmap and a raw map, whose event is handled during the miss that follows them.
 #[test]
-fn a_miss_that_trusted_stale_knowledge_is_invalidated_by_the_late_event() {
+fn a_miss_that_trusted_a_stale_vma_is_invalidated_by_the_late_event() {
     check_large(|| {
         let world = World::on(Rung::HooksAndUserfaultfd);
         world.touch(0..1);
         let reuse = |world: &World| world.memory.try_map(1..2).then(|| world.touch(1..2));
         world.with_reader(|world| _ = world.race(reuse, |world| world.memory.unmap(1..2)));
-        let cached = world.cache.find(region(1..2), pincache::Access::LOCAL_READ).is_some();
+        let cached = world.finds(1..2);
         assert!(!cached || world.memory.is_watched(1), "an unwatched page was cached");
         world.finish(0..1);
     });
+}
+
+/// Without hooks nothing sees `SHM_REMAP`, so the program reports it: before, or after.
+#[test]
+fn a_page_that_was_remapped_unseen_and_invalidated_is_watched_again() {
+    for reported_first in [true, false] {
+        check(move || {
+            let world = World::on(Rung::Userfaultfd);
+            let remap = move |world: &World| {
+                let report = || world.cache.invalidate(region(1..2));
+                reported_first.then(report);
+                world.memory.remap_unseen(1..2);
+                (!reported_first).then(report);
+            };
+            world.race(|world| world.touch(0..1), remap);
+            world.touch(1..2);
+            assert!(world.memory.is_watched(1), "an unwatched page was cached");
+        });
+    }
+}
+
+#[test]
+fn a_miss_during_a_step_down_leaves_nothing_cached() {
+    check_large(|| {
+        let world = World::on(Rung::Hooks);
+        world.memory.load_peer();
+        world.touch(2..3);
+        let patch = |world: &World| {
+            world.memory.patch();
+            assert_eq!(world.cache.rung(), Rung::Unwatched);
+        };
+        world.race(|world| world.touch(0..1), patch);
+        assert_eq!(world.cache.stats().idle.entries, 0, "an entry survived the step down");
+    });
+}
+
+#[test]
+fn two_lookups_that_notice_a_patch_at_once_both_find_nothing() {
+    for rung in [Rung::Hooks, Rung::HooksAndUserfaultfd] {
+        check_large(move || {
+            let world = World::on(rung);
+            world.memory.load_peer();
+            world.touch(0..1);
+            world.memory.patch();
+            world.memory.swap(0..1);
+            let finds_nothing = |world: &World| assert!(!world.finds(0..1), "stale key");
+            world.race(finds_nothing, finds_nothing);
+        });
+    }
 }

@@ -5,14 +5,14 @@ use pincache_loom_tests::{Held, World, check, check_large, region};
 
 /// A hold on page 0 of each kind that can be the last.
 const LAST_HOLDS: [fn(&World) -> Held; 4] = [
-    // The shared hold of the miss.
+    // The reference of the miss.
     |world| world.hold(0..1),
     // A slot.
     |world| {
         world.warm(0..1);
         world.hold(0..1)
     },
-    // A slot that an evictor has converted, on an entry that it took off the LRU.
+    // A slot that an evictor has promoted, on an entry that it took off the LRU.
     |world| {
         world.warm(0..1);
         let held = world.hold(0..1);
@@ -130,29 +130,16 @@ fn a_hit_that_races_with_a_revocation_delays_it() {
 }
 
 #[test]
-fn a_remote_access_is_refused_or_keeps_its_key_registered() {
-    let retirers: [fn(&World); 3] = [
-        |world| _ = world.cache.evict_one(),
-        |world| {
-            world.replace(0..1);
-            assert!(world.device.access(0).is_none(), "its pages are gone");
+fn invalidate_and_collect_end_an_idle_key_although_another_thread_marked_it_first() {
+    check(|| {
+        let world = World::plain();
+        world.touch(0..1);
+        let end_it = |world: &World| {
+            world.cache.invalidate(region(0..1));
             world.cache.collect();
-        },
-        |world| world.hold(0..1).revoke().wait().unwrap(),
-    ];
-    for retire in retirers {
-        check(move || {
-            let world = World::plain();
-            world.warm(0..1);
-            assert!(world.device.access(0).is_some());
-            world.race(retire, |world| {
-                let access = world.device.access(0);
-                assert!(
-                    access.is_none() || world.device.is_live(0),
-                    "a key in use was deregistered"
-                );
-            });
-            world.finish(0..1);
-        });
-    }
+            assert!(!world.device.is_live(0), "an idle key survived");
+        };
+        world.race(end_it, |world| world.cache.invalidate(region(0..1)));
+        world.finish(0..1);
+    });
 }

@@ -1,7 +1,7 @@
 //! Readers of the VMA tree against its writer. In the models' tree, pages 0 and 4 share a chain,
 //! pages 0 and 1 share a leaf, and whatever is unlinked is recycled at the first chance.
 
-use pincache::{Access, Mode};
+use pincache::Mode;
 use pincache_loom_tests::{Pages, World, check, region};
 
 /// Caches `neighbour` so that it comes before page 0, then has it evicted and its memory reused.
@@ -30,7 +30,7 @@ fn restructuring_hides_no_entry_from_an_invalidation() {
 #[test]
 fn restructuring_hides_no_entry_from_find() {
     race_with_restructuring(4..5, |world| {
-        assert!(world.cache.find(region(0..1), Access::LOCAL_READ).is_some());
+        assert!(world.finds(0..1));
     });
 }
 
@@ -76,6 +76,25 @@ fn an_entry_is_not_reused_while_it_is_on_the_gc_stack() {
         if let Ok(held) = held {
             assert_eq!(world.hold(1..3).key(), held.key(), "the new entry was collected");
         }
+        world.finish(0..1);
+    });
+}
+
+/// The writer sees no moment without a reader, so the two counts of readers matter.
+#[test]
+fn a_walk_that_outlasts_two_recyclings_misses_nothing() {
+    check(|| {
+        let world = World::plain();
+        let target = world.hold(0..1);
+        world.touch(4..5);
+        let restructure = |world: &World| {
+            for page in [3, 2, 3] {
+                assert!(world.cache.evict_one());
+                world.touch(page..page + 1);
+            }
+        };
+        world.race(restructure, |world| world.replace(0..1));
+        drop(target);
         world.finish(0..1);
     });
 }

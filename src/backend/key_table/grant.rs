@@ -1,9 +1,10 @@
 //! Checks one remote access, and carries it out.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::key::Usage;
+use super::key::{ActiveUse, Record};
 use crate::{Access, Region};
 
 /// What a peer wants to do to the owner's memory.
@@ -22,7 +23,7 @@ pub enum Operation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// The key was never issued, or has been removed or deregistered, or its pages are gone.
+    /// The key was never issued, or has been removed or deregistered, or a page of the range is gone.
     #[error("the key is unknown or has been retired")]
     UnknownKey,
     /// The key lacks the right that the operation needs.
@@ -38,19 +39,21 @@ pub enum Refusal {
 /// The key stays alive while this exists: a cache counts its entry as held, and neither a
 /// [`Revocation`](crate::Revocation) nor a [`Removal`](super::Removal) completes.
 pub struct Grant {
-    usage: Usage,
+    active: ActiveUse,
     span: Range<usize>,
     operation: Operation,
 }
 
 impl Grant {
     pub(super) fn check(
-        usage: Usage,
+        record: Arc<Record>,
         address: u64,
         len: u64,
         operation: Operation,
     ) -> Result<Self, Refusal> {
-        let record = &usage.record;
+        if record.has_ended() {
+            return Err(Refusal::UnknownKey);
+        }
         let right = match operation {
             Operation::Read => Access::REMOTE_READ,
             Operation::Write => Access::REMOTE_WRITE,
@@ -60,12 +63,14 @@ impl Grant {
             return Err(Refusal::Denied);
         }
         let span = record.layout.span(address, len).ok_or(Refusal::OutOfBounds)?;
-        Ok(Self { usage, span, operation })
+        // Last, so that a request which is refused anyway never delays an eviction or a removal.
+        let active = record.start_use(span.clone()).ok_or(Refusal::UnknownKey)?;
+        Ok(Self { active, span, operation })
     }
 
     /// The local memory in order, for `readv`, `writev` and the like. No segment is empty.
     pub fn segments(&self) -> impl Iterator<Item = Region> {
-        self.usage.record.layout.segments(self.span.clone())
+        self.active.record.layout.segments(self.span.clone())
     }
 
     /// Copies the granted bytes into `reply`.

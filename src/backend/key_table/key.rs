@@ -1,12 +1,14 @@
 //! A key, and the count of the accesses under way through it.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::layout::Layout;
-use crate::Access;
-use crate::engine::{Hold, Liveness};
+use crate::entry::tracker::AccessCount;
+use crate::store::weak::{RemoteAccess, WeakEntry};
+use crate::{Access, Region};
 
 /// The owner's side of a key. Peers get its [`value`](Self::value).
 #[must_use = "a key works until it is removed"]
@@ -21,22 +23,16 @@ pub(super) struct Record {
     pub(super) layout: Layout,
     pub(super) access: Access,
     /// The cache entry behind the key, if a cache asked for it.
-    liveness: Option<Liveness>,
-    uses: Mutex<Uses>,
-    unused: Condvar,
-}
-
-/// Under one lock, so that a removal either refuses a use or sees it.
-#[derive(Default)]
-struct Uses {
-    count: usize,
-    removed: bool,
+    entry: Option<WeakEntry>,
+    uses: AccessCount,
+    /// Only a removal and the last use that it waits for take the lock.
+    removal: (Mutex<()>, Condvar),
 }
 
 /// One counted use of a record.
-pub(super) struct Usage {
+pub(super) struct ActiveUse {
+    _remote_access: Option<RemoteAccess>,
     pub(super) record: Arc<Record>,
-    _hold: Option<Hold>,
 }
 
 impl Key {
@@ -57,54 +53,64 @@ impl Key {
 impl Removal {
     /// Waits until every [`Grant`](super::Grant) of the key is dropped. The caller must hold none.
     pub fn wait(&self) {
-        drop(self.0.unused.wait_while(self.0.uses(), |uses| uses.count > 0));
+        drop(self.0.removal.1.wait_while(self.0.lock(), |()| self.0.is_in_use()));
     }
 
     /// Waits for at most `timeout`, and tells whether the removal is done. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        let record = &self.0;
         let waited =
-            self.0.unused.wait_timeout_while(self.0.uses(), timeout, |uses| uses.count > 0);
+            record.removal.1.wait_timeout_while(record.lock(), timeout, |()| record.is_in_use());
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 }
 
 impl Record {
     /// Its `value` is yet to be chosen.
-    pub(super) fn new(layout: Layout, access: Access, liveness: Option<Liveness>) -> Self {
-        Self { value: 0, layout, access, liveness, uses: Mutex::default(), unused: Condvar::new() }
+    pub(super) fn new(layout: Layout, access: Access, entry: Option<WeakEntry>) -> Self {
+        let (uses, removal) = Default::default();
+        Self { value: 0, layout, access, entry, uses, removal }
     }
 
-    /// `None` if the key has been removed, or the cache's entry has lost its pages.
-    pub(super) fn start_use(self: &Arc<Self>) -> Option<Usage> {
-        let mut uses = self.uses();
-        if uses.removed {
-            return None;
+    /// Whether it refuses every request from now on.
+    pub(super) fn has_ended(&self) -> bool {
+        self.uses.is_closed() || self.entry.as_ref().is_some_and(WeakEntry::has_ended)
+    }
+
+    /// Starts an access to the bytes at the offsets `span`, unless the key has ended or their pages
+    /// have gone.
+    pub(super) fn start_use(self: Arc<Self>, span: Range<usize>) -> Option<ActiveUse> {
+        let mut active =
+            self.uses.try_begin().then(|| ActiveUse { _remote_access: None, record: self })?;
+        if let Some(entry) = &active.record.entry {
+            // A cache's key has one buffer.
+            let bytes = active.record.layout.segments(span).next().unwrap_or(Region::new(0, 0));
+            active._remote_access = Some(entry.upgrade(bytes)?);
         }
-        // The lock keeps `deregister` from returning, after which `liveness` could stand for another
-        // entry. No hold may be dropped under it, since that can call `deregister`.
-        let hold = match &self.liveness {
-            Some(entry) => Some(entry.hold()?),
-            None => None,
-        };
-        uses.count += 1;
-        Some(Usage { record: self.clone(), _hold: hold })
+        Some(active)
     }
 
     pub(super) fn refuse_new_uses(&self) {
-        self.uses().removed = true;
+        let _ = self.uses.close();
     }
 
-    fn uses(&self) -> MutexGuard<'_, Uses> {
-        self.uses.lock().unwrap_or_else(PoisonError::into_inner)
+    fn is_in_use(&self) -> bool {
+        self.uses.under_way() > 0
+    }
+
+    fn lock(&self) -> MutexGuard<'_, ()> {
+        self.removal.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Drop for Usage {
+impl Drop for ActiveUse {
+    /// The remote access ends after this, so `deregister` never finds the record in use.
     fn drop(&mut self) {
-        let mut uses = self.record.uses();
-        uses.count -= 1;
-        if uses.count == 0 {
-            self.record.unused.notify_all();
+        if !self.record.uses.try_end() {
+            let _lock = self.record.lock();
+            if self.record.uses.end_locked() {
+                self.record.removal.1.notify_all();
+            }
         }
     }
 }
@@ -118,6 +124,6 @@ impl fmt::Debug for Key {
 
 impl fmt::Debug for Removal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Removal").field("grants", &self.0.uses().count).finish()
+        f.debug_struct("Removal").field("grants", &self.0.uses.under_way()).finish()
     }
 }

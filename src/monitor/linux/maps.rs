@@ -1,5 +1,7 @@
 //! Asks the kernel about a mapping: by `PROCMAP_QUERY` (Linux 6.11), or else by reading
-//! `/proc/self/maps`. Hooks use it too, so lookups do not allocate.
+//! `/proc/self/maps`.
+//!
+//! Async-signal-safe, but for `Maps::open` and `is_crowded`.
 
 use std::ops::ControlFlow;
 use std::{fs, io, mem, slice};
@@ -12,9 +14,9 @@ use linux_raw_sys::general::{
     procmap_query,
 };
 
-use super::raw::{self, Fd};
 use crate::Region;
 use crate::monitor::kernel::{Kind, Mapping};
+use crate::os::raw::{self, Fd};
 
 /// `_IOWR(PROCFS_IOCTL_MAGIC, 17, struct procmap_query)`, derived here because linux-raw-sys lacks it.
 const PROCMAP_QUERY: usize = (((_IOC_READ | _IOC_WRITE) as usize) << _IOC_DIRSHIFT)
@@ -123,7 +125,8 @@ fn for_each_line<T>(mut visit: impl FnMut(&[u8]) -> ControlFlow<T>) -> Option<T>
     let file = open_maps().ok()?;
     let (mut chunk, mut line, mut len) = ([0u8; 2048], [0u8; TEXT_LEN], 0);
     loop {
-        let read = match file.read(&mut chunk) {
+        // SAFETY: the buffer is of bytes.
+        let read = match unsafe { file.read(&mut chunk) } {
             Err(libc::EINTR) => continue,
             result => result.ok().filter(|read| *read > 0)?,
         };

@@ -1,18 +1,16 @@
-//! The state that belongs to this process and not to a forked child, and starting its monitors.
+//! The state that belongs to this process and not to a forked child.
 
 use std::num::NonZeroUsize;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering::*};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, ptr};
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 
-use super::maps::Maps;
-use super::userfaultfd::{self, Userfaultfd};
-use super::{Linux, hooks, self_test};
+use super::system::Linux;
 use crate::error::Cause;
 use crate::monitor::observer::Observer;
-use crate::monitor::status::{ALIVE, HOOKS, Status, USERFAULTFD};
+use crate::monitor::status::{ALIVE, Status};
 use crate::{Error, os};
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
@@ -22,18 +20,18 @@ static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 pub(super) struct Process {
     pub(super) observer: Observer<Linux>,
     pub(super) page_size: usize,
-    verdicts: Mutex<Verdicts>,
+    pub(super) verdicts: Mutex<Verdicts>,
 }
 
 /// Each monitor's self-test runs once. A failure before that may pass, and is tried again.
 #[derive(Default)]
-struct Verdicts {
-    hooks: Option<Result<(), String>>,
-    userfaultfd: Option<Result<(), String>>,
+pub(super) struct Verdicts {
+    pub(super) hooks: Option<Result<(), String>>,
+    pub(super) userfaultfd: Option<Result<(), String>>,
 }
 
 impl Process {
-    /// Safe in a hook.
+    /// Async-signal-safe.
     pub(super) fn current() -> Option<&'static Self> {
         // SAFETY: it is null or leaked.
         unsafe { CURRENT.load(Acquire).as_ref() }
@@ -63,66 +61,6 @@ impl Process {
             }
         }
     }
-
-    /// What both monitors need first. The loader is asked before the lock is taken, since a library's
-    /// constructor may be waiting for that lock with the loader's own held.
-    fn prepare(&self) -> Result<MutexGuard<'_, Verdicts>, String> {
-        keep_this_library_loaded();
-        let verdicts = self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
-        let maps = &self.observer.kernel.maps;
-        if maps.get().is_none() {
-            let opened = Maps::open(self.page_size)
-                .map_err(|error| format!("cannot open /proc/self/maps: {error}"))?;
-            maps.get_or_init(|| opened);
-        }
-        Ok(verdicts)
-    }
-
-    pub(super) fn start_hooks(&'static self) -> Result<(), String> {
-        let functions = hooks::locate()?;
-        let mut verdicts = self.prepare()?;
-        if verdicts.hooks.is_none() {
-            hooks::install(&functions, self.page_size)?;
-        }
-        let verdict =
-            verdicts.hooks.get_or_insert_with(|| self.enable(HOOKS, self_test::hooks(self)));
-        self.still_works(HOOKS, verdict, "another library has patched libc over the hooks")
-    }
-
-    pub(super) fn start_userfaultfd(&'static self) -> Result<(), String> {
-        let mut verdicts = self.prepare()?;
-        let place = &self.observer.kernel.userfaultfd;
-        let descriptor = match place.get() {
-            Some(descriptor) => descriptor,
-            None => {
-                let opened = Userfaultfd::open()
-                    .map_err(|error| format!("the userfaultfd system call failed: {error}"))?;
-                place.get_or_init(|| opened)
-            }
-        };
-        if verdicts.userfaultfd.is_none() {
-            userfaultfd::start_reader(&self.observer, descriptor)
-                .map_err(|error| format!("cannot start its reader: {error}"))?;
-        }
-        let verdict = verdicts
-            .userfaultfd
-            .get_or_insert_with(|| self.enable(USERFAULTFD, self_test::userfaultfd(self)));
-        self.still_works(USERFAULTFD, verdict, "its descriptor was closed")
-    }
-
-    fn enable(&self, monitor: u64, self_test: Result<(), String>) -> Result<(), String> {
-        self_test.map(|()| self.observer.status.set(monitor))
-    }
-
-    fn still_works(
-        &self,
-        monitor: u64,
-        verdict: &Result<(), String>,
-        lost: &str,
-    ) -> Result<(), String> {
-        verdict.clone()?;
-        if self.observer.working() & monitor == 0 { Err(lost.to_owned()) } else { Ok(()) }
-    }
 }
 
 /// The kernel wipes the page in every child, even one made by a raw `clone`.
@@ -144,23 +82,9 @@ fn status_that_fork_wipes() -> io::Result<&'static Status> {
     }
 }
 
+/// Async-signal-safe.
 extern "C" fn disown_in_child() {
     if let Some(process) = Process::current() {
         process.observer.status.clear(u64::MAX);
-    }
-}
-
-/// Hooks and the reader run this library's code until the process ends, so `dlclose` must keep it.
-fn keep_this_library_loaded() {
-    let mut found = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
-    // SAFETY: `found` is read only after dladdr has filled it, and NOLOAD runs no constructor.
-    unsafe {
-        if libc::dladdr((&raw const CURRENT).cast(), found.as_mut_ptr()) != 0 {
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-            // It fails for the executable, which stays anyway.
-            if libc::dlopen(found.assume_init().dli_fname, flags).is_null() {
-                libc::dlerror();
-            }
-        }
     }
 }

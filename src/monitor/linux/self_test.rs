@@ -6,38 +6,38 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::process::Process;
-use super::raw;
 use crate::Region;
-use crate::index::state::Change;
-use crate::monitor::{Listener, Subscription};
+use crate::monitor::listeners::{Change, Listener, Subscription};
+use crate::os::raw;
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 
-/// A page of its own, and whether it was reported.
+/// Two pages of its own, and whether they were reported.
 struct Probe {
-    page: Region,
+    pages: Region,
     listening_for: Change,
     heard: AtomicBool,
 }
 
 impl Listener for Probe {
     fn pages_replaced(&self, region: Region, change: Change) {
-        if change == self.listening_for && region.overlaps(self.page) {
+        if change == self.listening_for && region.overlaps(self.pages) {
             self.heard.store(true, Relaxed);
         }
     }
 }
 
 impl Probe {
-    /// The test unmaps the page.
+    /// The test unmaps the pages.
     fn new(process: &Process, listening_for: Change) -> Result<(Arc<Self>, Subscription), String> {
-        let args = [0, process.page_size, READ_WRITE as usize, PRIVATE as usize, usize::MAX];
+        let len = 2 * process.page_size;
+        let args = [0, len, READ_WRITE as usize, PRIVATE as usize, usize::MAX];
         // SAFETY: a new anonymous mapping.
         let addr =
             unsafe { raw::call(libc::SYS_mmap, args) }.map_err(|error| failed("mmap", error))?;
-        let page = Region::new(addr, process.page_size);
-        let probe = Arc::new(Self { page, listening_for, heard: AtomicBool::new(false) });
+        let pages = Region::new(addr, len);
+        let probe = Arc::new(Self { pages, listening_for, heard: AtomicBool::new(false) });
         Ok((probe.clone(), process.observer.listeners.subscribe(probe)))
     }
 }
@@ -48,10 +48,10 @@ fn failed(call: &str, errno: i32) -> String {
 
 /// Calls libc as the program does, through whatever interposes on it.
 pub(super) fn hooks(process: &Process) -> Result<(), String> {
-    // Only hooks report a possible change, so userfaultfd cannot pass the test for them.
-    let (probe, _subscription) = Probe::new(process, Change::Possible)?;
-    let (page, len) = (probe.page.addr() as *mut c_void, probe.page.len());
-    // SAFETY: each call acts on the probe's page alone, which only the last one gives up.
+    // Only hooks report a change as imminent, so userfaultfd cannot pass the test for them.
+    let (probe, _subscription) = Probe::new(process, Change::Imminent)?;
+    let (page, len) = (probe.pages.addr() as *mut c_void, probe.pages.len());
+    // SAFETY: each call acts on the probe's pages alone, which only the last two give up.
     let calls: [(&str, &dyn Fn()); 5] = unsafe {
         [
             ("mmap", &|| _ = libc::mmap(page, len, READ_WRITE, PRIVATE | libc::MAP_FIXED, -1, 0)),
@@ -59,8 +59,8 @@ pub(super) fn hooks(process: &Process) -> Result<(), String> {
             ("syscall", &|| {
                 _ = libc::syscall(libc::SYS_madvise, page, len, libc::MADV_DONTNEED as usize)
             }),
-            ("mremap", &|| _ = libc::mremap(page, len, len, libc::MREMAP_MAYMOVE)),
-            ("munmap", &|| _ = libc::munmap(page, len)),
+            ("mremap", &|| _ = libc::mremap(page, len, len / 2, 0)),
+            ("munmap", &|| _ = libc::munmap(page, len / 2)),
         ]
     };
     let unseen = calls.map(|(name, call)| {
@@ -75,11 +75,11 @@ pub(super) fn hooks(process: &Process) -> Result<(), String> {
 
 pub(super) fn userfaultfd(process: &Process) -> Result<(), String> {
     let userfaultfd = process.observer.kernel.userfaultfd.get().ok_or("it is not open")?;
-    let (probe, _subscription) = Probe::new(process, Change::Certain)?;
-    let quiet_before = !userfaultfd.has_unread_event();
-    let watched = userfaultfd.watch(probe.page);
-    // SAFETY: the probe's own page.
-    let unmapped = unsafe { raw::call(libc::SYS_munmap, [probe.page.addr(), probe.page.len()]) };
+    let (probe, _subscription) = Probe::new(process, Change::Delayed)?;
+    let quiet_before = userfaultfd.has_unread_event() == Some(false);
+    let watched = userfaultfd.watch(probe.pages);
+    // SAFETY: the probe's own pages.
+    let unmapped = unsafe { raw::call(libc::SYS_munmap, [probe.pages.addr(), probe.pages.len()]) };
     watched.map_err(|error| failed("registering for write protection", error))?;
     unmapped.map_err(|error| failed("munmap", error))?;
     process.observer.status.wait_for_reader();

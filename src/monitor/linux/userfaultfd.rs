@@ -2,6 +2,8 @@
 //!
 //! Ranges are registered in write-protect mode and nothing is ever protected, so no access faults to
 //! us and only the events remain. Missing mode would make pinning an untouched page fail.
+//!
+//! Async-signal-safe, but for opening the descriptor and starting the reader.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, mem};
@@ -14,12 +16,11 @@ use linux_raw_sys::general::{
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 
-use super::Linux;
-use super::raw::{self, Fd};
-use crate::bare_thread::BareThread;
-use crate::monitor::kernel::Event;
+use crate::monitor::kernel::{Event, Kernel};
 use crate::monitor::observer::Observer;
 use crate::monitor::status::USERFAULTFD;
+use crate::os::raw::{self, Fd};
+use crate::os::thread::BareThread;
 use crate::{Region, os};
 
 /// The fork event is left out, because it would need privileges.
@@ -94,11 +95,15 @@ impl Userfaultfd {
     }
 
     /// The kernel refuses an empty range with `EINVAL`, but while an event is outstanding it says
-    /// `EAGAIN` first. Any other answer proves nothing, and counts as outstanding.
-    pub(super) fn has_unread_event(&self) -> bool {
+    /// `EAGAIN` first. Any other answer proves nothing.
+    pub(super) fn has_unread_event(&self) -> Option<bool> {
         let mut nothing = uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
         // SAFETY: `struct uffdio_writeprotect`, for no pages.
-        unsafe { self.fd.ioctl(UFFDIO_WRITEPROTECT as usize, &mut nothing) != Err(libc::EINVAL) }
+        match unsafe { self.fd.ioctl(UFFDIO_WRITEPROTECT as usize, &mut nothing) } {
+            Err(libc::EINVAL) => Some(false),
+            Err(libc::EAGAIN) => Some(true),
+            _ => None,
+        }
     }
 
     /// Sleeps until there is an event. False means that the descriptor is no longer usable.
@@ -134,7 +139,7 @@ fn kernel_counts_events() -> bool {
 ///
 /// Every unmap of watched memory waits for this thread, so it must never unmap, allocate or lock.
 pub(super) fn start_reader(
-    observer: &'static Observer<Linux>,
+    observer: &'static Observer<impl Kernel>,
     userfaultfd: &'static Userfaultfd,
 ) -> io::Result<()> {
     let read = move || {
@@ -146,15 +151,18 @@ pub(super) fn start_reader(
 }
 
 /// False means that the descriptor is no longer usable.
-fn read_once(observer: &Observer<Linux>, userfaultfd: &Userfaultfd) -> bool {
+fn read_once(observer: &Observer<impl Kernel>, userfaultfd: &Userfaultfd) -> bool {
     if !userfaultfd.has_shown_unread_event.load(Relaxed) {
-        userfaultfd.has_shown_unread_event.store(userfaultfd.has_unread_event(), Relaxed);
+        userfaultfd
+            .has_shown_unread_event
+            .store(userfaultfd.has_unread_event() == Some(true), Relaxed);
     }
     let mut usable = true;
     observer.read_events(|| {
         // SAFETY: a message holds only integers.
         let mut messages: [uffd_msg; MESSAGES_PER_READ] = unsafe { mem::zeroed() };
-        let read = userfaultfd.fd.read(&mut messages);
+        // SAFETY: as above.
+        let read = unsafe { userfaultfd.fd.read(&mut messages) };
         usable = matches!(read, Ok(1..) | Err(libc::EAGAIN | libc::EINTR));
         messages.into_iter().take(read.unwrap_or(0) / size_of::<uffd_msg>()).flat_map(events)
     });

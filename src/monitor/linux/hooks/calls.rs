@@ -1,7 +1,7 @@
 //! What each hooked system call does to pages.
 //!
-//! This runs inside `free()` and signal handlers, on whatever stack the caller has. It must not
-//! allocate, lock, wait, panic or touch `errno`, and it returns exactly what the kernel did.
+//! Async-signal-safe, all of it. It runs on whatever stack the caller has, and returns exactly what
+//! the kernel did.
 
 use std::ffi::c_long;
 use std::mem;
@@ -10,13 +10,12 @@ use linux_raw_sys::general::{
     MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_GUARD_INSTALL, MADV_HWPOISON, MADV_REMOVE,
 };
 
-use super::super::process::Process;
-use super::super::raw;
 use crate::Region;
-use crate::index::state::Change;
 use crate::monitor::kernel::{Kernel, Kind};
+use crate::monitor::linux::process::Process;
+use crate::monitor::listeners::Change;
 use crate::monitor::observer::{Fresh, Placement};
-use crate::os::HUGE_PAGE;
+use crate::os::{HUGE_PAGE, raw};
 
 /// libc's wrappers and their numbers. Hits check the first two, which every peer patches.
 pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
@@ -98,10 +97,25 @@ impl Hook<'_> {
     }
 
     fn unmapping(&self, pages: Option<Region>, call: impl FnOnce() -> usize) -> usize {
-        match pages {
-            Some(pages) => self.process.observer.unmapping(pages, call),
-            None => call(),
-        }
+        // A failure can leave a hole all the same.
+        let has_hole = || pages.is_some_and(|pages| self.process.observer.kernel.has_hole(pages));
+        self.unmapping_if(pages, call, |result| raw::decode(result).is_ok() || has_hole())
+    }
+
+    /// Runs a call that may unmap `pages`. `went` tells from its result whether it did.
+    fn unmapping_if(
+        &self,
+        pages: Option<Region>,
+        call: impl FnOnce() -> usize,
+        went: impl FnOnce(usize) -> bool,
+    ) -> usize {
+        let Some(pages) = pages else { return call() };
+        let mut result = 0;
+        self.process.observer.unmapping(pages, || {
+            result = call();
+            went(result)
+        });
+        result
     }
 
     /// Reports a new mapping that may be of any kind. If it has huge pages, the kernel rounded it up.
@@ -147,23 +161,14 @@ impl Hook<'_> {
     }
 
     fn mremap(&self) -> usize {
-        let [old, old_len, new_len, flags, new, _] = self.call.args;
-        let has = |flag: i32| flags as i32 & flag != 0;
+        let [old, old_len, new_len, ..] = self.call.args;
         let whole = self.pages(old, old_len);
-        // If it cannot move, the pages that it keeps stay as they are.
-        let given_up = whole.filter(|_| has(libc::MREMAP_MAYMOVE)).or_else(|| {
-            let tail = Region::between(old.saturating_add(self.page_end(new_len)), whole?.end());
-            (!tail.is_empty()).then_some(tail)
-        });
-        let overwritten = self.pages(new, new_len).filter(|_| has(libc::MREMAP_FIXED));
-        let mut result =
-            self.unmapping(given_up, || self.unmapping(overwritten, || self.call.run()));
-
+        let mut result = self.resize_or_move(whole);
         // A watch on part of the range splits it, and the kernel remaps only a single mapping.
         if raw::decode(result) == Err(libc::EFAULT)
-            && let Some(whole) = whole
+            && whole.is_some_and(|whole| self.process.observer.unsplit(whole))
         {
-            result = self.process.observer.unsplitting(whole, || self.call.run()).unwrap_or(result);
+            result = self.resize_or_move(whole);
         }
         match raw::decode(result) {
             Ok(start) if start == old => {
@@ -177,12 +182,42 @@ impl Hook<'_> {
         result
     }
 
+    /// Like the kernel, it tries to resize in place first, which replaces none of the pages that stay.
+    fn resize_or_move(&self, whole: Option<Region>) -> usize {
+        let [old, old_len, new_len, flags, new, _] = self.call.args;
+        if flags as i32 & !libc::MREMAP_MAYMOVE == 0 {
+            let tail = whole
+                .map(|whole| {
+                    Region::between(old.saturating_add(self.page_end(new_len)), whole.end())
+                })
+                .filter(|tail| !tail.is_empty());
+            let in_place = Call {
+                number: self.call.number,
+                args: [old, old_len, new_len, flags & !(libc::MREMAP_MAYMOVE as usize), new, 0],
+            };
+            let result = self.unmapping(tail, || in_place.run());
+            if raw::decode(result) != Err(libc::ENOMEM) || flags as i32 == 0 {
+                return result;
+            }
+        }
+        let fixed = flags as i32 & libc::MREMAP_FIXED != 0;
+        let overwritten = self.pages(new, new_len).filter(|_| fixed);
+        self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()))
+    }
+
     fn madvise(&self) -> usize {
         let [addr, len, advice, ..] = self.call.args;
-        match self.pages(addr, len).filter(|_| DISCARDING_ADVICE.contains(&(advice as u32))) {
-            Some(pages) => self.process.observer.discarding(pages, || self.call.run()),
-            None => self.call.run(),
-        }
+        let discards = DISCARDING_ADVICE.contains(&(advice as u32));
+        let Some(pages) = self.pages(addr, len).filter(|_| discards) else {
+            return self.call.run();
+        };
+        let mut result = 0;
+        self.process.observer.discarding(pages, || {
+            result = self.call.run();
+            // ENOMEM only says that the range had holes. The rest of it was discarded.
+            matches!(raw::decode(result), Ok(_) | Err(libc::ENOMEM))
+        });
+        result
     }
 
     fn brk(&self) -> usize {
@@ -195,7 +230,9 @@ impl Hook<'_> {
         let old_end = self.page_end(unsafe { raw::syscall(libc::SYS_brk as usize, [0; 6]) });
         observer.heap_is_watched(old_end);
         let trimmed = Region::between(self.page_end(wanted), old_end);
-        let result = self.unmapping(self.pages(trimmed.addr(), trimmed.len()), || self.call.run());
+        let trimmed = self.pages(trimmed.addr(), trimmed.len());
+        // A failure gives the old break, and no error.
+        let result = self.unmapping_if(trimmed, || self.call.run(), |result| result == wanted);
         let grown = Region::between(old_end, self.page_end(result));
         if raw::decode(result).is_ok() && !grown.is_empty() {
             observer.mapped(Fresh {

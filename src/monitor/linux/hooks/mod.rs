@@ -16,7 +16,7 @@ cfg_if::cfg_if! {
         mod calls;
         mod patch;
 
-        pub(super) use patch::{install, locate, sentinels};
+        pub(super) use patch::{install, locate};
     } else {
         pub(super) enum Functions {}
 
@@ -26,10 +26,6 @@ cfg_if::cfg_if! {
 
         pub(super) fn install(functions: &Functions, _page_size: usize) -> Result<(), String> {
             match *functions {}
-        }
-
-        pub(super) fn sentinels() -> &'static [crate::monitor::gate::Sentinel] {
-            &[]
         }
     }
 }

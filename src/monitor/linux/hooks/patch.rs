@@ -6,22 +6,20 @@ use std::mem::MaybeUninit;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 use std::slice;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::*};
+use std::sync::atomic::AtomicU64;
 
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
 use super::arch;
 use super::calls::HOOKED;
-use crate::monitor::gate::Sentinel;
+use crate::monitor::fast_path::PatchCanary;
+use crate::monitor::linux::canaries;
 use crate::{Region, os};
 
 const RTLD_DL_SYMENT: i32 = 1;
 const READ_EXECUTE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_EXEC);
 const SEARCH_STEP: usize = 1 << 20;
-
-/// One for each hooked function, once they are patched. A forked child inherits it with the patches.
-static SENTINELS: AtomicPtr<Vec<Sentinel>> = AtomicPtr::new(ptr::null_mut());
 
 /// One of libc's wrappers.
 pub(crate) struct Function {
@@ -35,11 +33,6 @@ pub(crate) struct Function {
 struct Site {
     addr: usize,
     number: Option<c_long>,
-}
-
-pub(crate) fn sentinels() -> &'static [Sentinel] {
-    // SAFETY: it is null or leaked.
-    unsafe { SENTINELS.load(Acquire).as_ref() }.map_or(&[], Vec::as_slice)
 }
 
 /// libc's own definitions, whatever interposes on them.
@@ -84,7 +77,7 @@ pub(crate) fn install(functions: &[Function], page_size: usize) -> Result<(), St
         .map_err(|error| format!("cannot open /proc/self/maps: {error}"))?;
     let _lock = Flock::lock(maps, FlockArg::LockExclusive)
         .map_err(|(_, error)| format!("cannot lock: {error}"))?;
-    if !sentinels().is_empty() {
+    if !canaries::all().is_empty() {
         return Ok(());
     }
 
@@ -107,9 +100,9 @@ pub(crate) fn install(functions: &[Function], page_size: usize) -> Result<(), St
 
     let first_word = |function: &Function| {
         // SAFETY: aligned, and in libc's text, which stays mapped. It is only loaded, with `Relaxed`.
-        Sentinel::over(unsafe { AtomicU64::from_ptr((function.code.addr() & !7) as *mut u64) })
+        PatchCanary::over(unsafe { AtomicU64::from_ptr((function.code.addr() & !7) as *mut u64) })
     };
-    SENTINELS.store(Box::into_raw(Box::new(functions.iter().map(first_word).collect())), Release);
+    canaries::publish(functions.iter().map(first_word).collect());
     Ok(())
 }
 

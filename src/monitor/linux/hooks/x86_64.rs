@@ -12,9 +12,9 @@ use linux_raw_sys::general::membarrier_cmd::{
     MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE,
 };
 
-use super::super::raw;
 use super::calls::{HOOKED, dispatch};
 use crate::Region;
+use crate::os::raw;
 
 pub(super) type Jump = [u8; 5];
 pub(super) const JUMP_REACH: usize = 1 << 31;

@@ -1,0 +1,41 @@
+//! The reaper's start, its sleep and its end. Loom reports a lost wake-up as a deadlock.
+
+use pincache_loom_tests::{World, check, check_large};
+
+fn with_reaper() -> World {
+    World::with(|cache| cache.reaper(true))
+}
+
+/// The reaper's thread may be anywhere, from not yet started to asleep.
+#[test]
+fn an_invalidation_reaches_a_reaper_that_is_just_starting() {
+    check(|| {
+        let world = with_reaper();
+        world.touch(0..1);
+        world.replace(0..1);
+        world.device.await_deregistrations(1);
+    });
+}
+
+#[test]
+fn an_invalidation_reaches_a_reaper_that_is_collecting() {
+    check_large(|| {
+        let world = with_reaper();
+        world.touch(0..1);
+        world.touch(2..3);
+        world.replace(0..1);
+        world.replace(2..3);
+        world.device.await_deregistrations(2);
+    });
+}
+
+#[test]
+fn closing_ends_the_reaper_wherever_it_is() {
+    check(|| {
+        let world = with_reaper();
+        world.touch(0..1);
+        world.replace(0..1);
+        world.cache.close().unwrap();
+        assert_eq!(world.device.live(), 0);
+    });
+}

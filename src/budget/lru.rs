@@ -1,0 +1,157 @@
+//! The LRU order, kept without help from hits: a calendar queue with lazy promotion.
+//!
+//! A coarse clock ticks once in every `max(1, entries / 16)` insertions, and a release stamps its
+//! entry with the reading. There is a list for each of the last 64 ticks. The evictor looks at the
+//! oldest, and moves an entry that has a newer stamp to that tick's list.
+//!
+//! So entries leave in exact LRU order, but for two kinds of tie: those last used in the same tick,
+//! and those that have all been unused for 64 ticks.
+
+use std::sync::Arc;
+
+use crate::entry::clock::Clock;
+use crate::entry::{Entry, EntryPtr};
+
+const LISTS: u64 = 64;
+const TICKS_PER_TURNOVER: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+struct List {
+    oldest: Option<EntryPtr>,
+    newest: Option<EntryPtr>,
+}
+
+impl List {
+    /// Makes `newer` follow `older`. `None` stands for that end of the list.
+    ///
+    /// # Safety
+    /// Both are in this LRU, or are entering it.
+    unsafe fn join(&mut self, older: Option<EntryPtr>, newer: Option<EntryPtr>) {
+        // SAFETY: the LRU has their links to itself (entry rule 4).
+        unsafe {
+            match older {
+                Some(older) => older.as_ref().cold().newer.set(newer),
+                None => self.oldest = newer,
+            }
+            match newer {
+                Some(newer) => newer.as_ref().cold().older.set(older),
+                None => self.newest = older,
+            }
+        }
+    }
+}
+
+pub(super) struct Lru {
+    pub(super) clock: Arc<Clock>,
+    lists: [List; LISTS as usize],
+    /// The tick of the oldest list, which also has whatever is older than that.
+    oldest_tick: u64,
+    len: usize,
+    pushes_this_tick: usize,
+}
+
+impl Lru {
+    pub(super) fn new() -> Self {
+        Self {
+            clock: Arc::default(),
+            lists: [List::default(); LISTS as usize],
+            oldest_tick: 0,
+            len: 0,
+            pushes_this_tick: 0,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    fn list(&mut self, tick: u64) -> &mut List {
+        &mut self.lists[(tick % LISTS) as usize]
+    }
+
+    /// Ends the current tick, and returns it.
+    pub(super) fn tick(&mut self) -> u64 {
+        let ended = self.clock.now();
+        // The new tick needs the oldest one's list, whose entries go in front of the next.
+        if ended + 1 - self.oldest_tick == LISTS {
+            let expired = std::mem::take(self.list(self.oldest_tick));
+            self.oldest_tick += 1;
+            if expired.oldest.is_some() {
+                let next = self.list(self.oldest_tick);
+                // SAFETY: both come from the lists.
+                unsafe { next.join(expired.newest, next.oldest) };
+                next.oldest = expired.oldest;
+            }
+        }
+        self.clock.tick();
+        self.pushes_this_tick = 0;
+        ended
+    }
+
+    /// Adds `entry` as the most recently used.
+    ///
+    /// # Safety
+    /// It is in no LRU, and stays in its tree until it has been removed from this one.
+    pub(super) unsafe fn push(&mut self, entry: Entry<'_>) {
+        if self.pushes_this_tick >= (self.len / TICKS_PER_TURNOVER).max(1) {
+            self.tick();
+        }
+        self.pushes_this_tick += 1;
+        self.clock.stamp(&entry);
+        // SAFETY: the caller's promise.
+        unsafe { self.append(entry, self.clock.now()) };
+    }
+
+    /// # Safety
+    /// As [`Self::push`].
+    unsafe fn append(&mut self, entry: Entry<'_>, tick: u64) {
+        let list = self.list(tick);
+        // SAFETY: the caller's promise.
+        unsafe {
+            list.join(list.newest, Some(entry.ptr()));
+            list.join(Some(entry.ptr()), None);
+        }
+        self.len += 1;
+    }
+
+    /// # Safety
+    /// `entry` is in this LRU.
+    pub(super) unsafe fn remove(&mut self, entry: Entry<'_>) {
+        // SAFETY: the LRU has its links to itself (entry rule 4).
+        let (older, newer) = unsafe { (entry.cold().older.get(), entry.cold().newer.get()) };
+        // Only an entry at an end changes its list's head, and only then must the list be found.
+        let mut ticks = self.oldest_tick..self.clock.now() + 1;
+        let tick = match (older, newer) {
+            (None, _) => ticks.find(|tick| self.list(*tick).oldest == Some(entry.ptr())),
+            (_, None) => ticks.rfind(|tick| self.list(*tick).newest == Some(entry.ptr())),
+            _ => None,
+        };
+        // SAFETY: its neighbours are in the LRU too.
+        unsafe { self.list(tick.unwrap_or_default()).join(older, newer) };
+        self.len -= 1;
+    }
+
+    /// The least recently used entry. It stays on the list.
+    pub(super) fn oldest(&mut self) -> Option<EntryPtr> {
+        while self.len > 0 {
+            let Some(oldest) = self.list(self.oldest_tick).oldest else {
+                self.oldest_tick += 1;
+                continue;
+            };
+            // SAFETY: it is in this LRU, and so in its tree.
+            unsafe {
+                let entry = oldest.as_ref();
+                let used = self.clock.last_use(&entry);
+                if used <= self.oldest_tick {
+                    return Some(oldest);
+                }
+                self.remove(entry);
+                self.append(entry, used);
+            }
+        }
+        None
+    }
+}
+
+#[cfg(all(test, not(pincache_loom)))]
+mod tests;

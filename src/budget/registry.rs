@@ -1,0 +1,276 @@
+//! The registrations of all the caches of a budget, and the steps that decide an entry's fate.
+//!
+//! A `&mut Registry` proves that the budget's lock is held. An entry that is condemned here is only
+//! listed: the [guard](super::guard) deregisters it before it gives the lock up for good.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::{io, mem};
+
+use super::limits::{Amount, Limits};
+use super::lru::Lru;
+use crate::entry::clock::Clock;
+use crate::entry::state::{Evicted, Lifetime, Released, Retired};
+use crate::entry::{Condemned, Entry, EntryPtr, Reference};
+use crate::monitor::Change;
+use crate::store::Store;
+use crate::store::outcome::Outcome;
+
+pub(crate) struct Registry {
+    pub(crate) limits: Limits,
+    lru: Lru,
+    /// All that is registered or being registered, dead entries included.
+    pub(crate) pinned: Amount,
+    /// Condemned since the lock was taken, and the room that they will free.
+    condemned: Vec<Condemned>,
+    pub(super) condemned_amount: Amount,
+    /// How many deregistrations have ended.
+    pub(crate) deregistrations: u64,
+    /// Who waits for which entry's deregistration, by the entry's address.
+    revocations: HashMap<usize, Vec<Arc<Outcome>>>,
+    /// The LRU was empty and no longer is, so the idle timeout must start to run.
+    pub(super) needs_timer: bool,
+}
+
+impl Registry {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            lru: Lru::new(),
+            pinned: Amount::default(),
+            condemned: Vec::new(),
+            condemned_amount: Amount::default(),
+            deregistrations: 0,
+            revocations: HashMap::new(),
+            needs_timer: false,
+        }
+    }
+
+    pub(super) fn clock(&self) -> Arc<Clock> {
+        self.lru.clock.clone()
+    }
+
+    /// The lock gives rights over this budget's entries only, so each step starts here.
+    fn store_of<'a>(&self, entry: Entry<'a>) -> &'a Store {
+        let store = Store::of(entry);
+        assert!(Arc::ptr_eq(&store.hazards.clock, &self.lru.clock), "an entry of another budget");
+        store
+    }
+
+    /// Makes a pending entry usable.
+    ///
+    /// # Safety
+    /// The caller created the entry, and has given it its handle.
+    pub(super) unsafe fn complete(&mut self, entry: Entry<'_>, lifetime: Lifetime) {
+        let Store { registered_bytes, counters, .. } = self.store_of(entry);
+        registered_bytes.set(registered_bytes.get().wrapping_add(entry.region().len() as u64));
+        counters.peak_bytes.set(counters.peak_bytes.get().max(registered_bytes.get()));
+        // Under a bound on idle entries, an entry joins the LRU only when it is released.
+        let into_lru = self.limits.idle_regions == usize::MAX;
+        // SAFETY: the caller's promise, and the lock.
+        unsafe {
+            if entry.state.complete(lifetime, into_lru).in_lru() {
+                self.enter_lru(entry);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The entry's state has just gained `IN_LRU`.
+    unsafe fn enter_lru(&mut self, entry: Entry<'_>) {
+        // SAFETY: the caller's promise. It is unlinked before it is condemned (entry rule 4).
+        unsafe { self.lru.push(entry) };
+        self.needs_timer |= self.lru.len() == 1 && self.limits.idle_timeout.is_some();
+        while self.lru.len() > self.limits.idle_regions {
+            self.try_evict_oldest(u64::MAX);
+        }
+    }
+
+    pub(crate) fn release(&mut self, reference: Reference) {
+        // SAFETY: under the lock the entry stays in its tree. This gives up the reference.
+        unsafe {
+            let entry = reference.into_ptr().as_ref();
+            self.store_of(entry);
+            match entry.state.release_locked() {
+                Released::Done => {}
+                Released::Idle => self.enter_lru(entry),
+                Released::Dead => _ = self.retire(entry),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The entry is this budget's, and its tracker counts an access of the caller's, which this ends.
+    pub(super) unsafe fn end_access(&mut self, entry: EntryPtr) {
+        // SAFETY: the access keeps the entry in its tree, and then the lock does.
+        let entry = unsafe { entry.as_ref() };
+        let state = entry.state.load();
+        if !entry.tracker(state).is_some_and(|tracker| tracker.accesses.end_locked()) {
+            return;
+        }
+        // SAFETY: `condemn` has left a condemned entry to this access. Any other may have been taken
+        // off the LRU for it, which a last release undoes.
+        unsafe {
+            if state.is_condemned() {
+                self.list(Condemned::new(entry));
+            } else {
+                entry.state.add_reference();
+                self.release(Reference::from_ptr(entry.ptr()));
+            }
+        }
+    }
+
+    /// Takes `entry` out of service, and tells whether it is now listed for deregistration. If it is
+    /// in use, the end of its last use lists it.
+    pub(crate) fn retire(&mut self, entry: Entry<'_>) -> bool {
+        let store = self.store_of(entry);
+        // SAFETY: the lock is held, `IN_LRU` says whether it is linked, and each verdict is followed.
+        unsafe {
+            if entry.state.load().in_lru() {
+                self.lru.remove(entry);
+            }
+            loop {
+                match entry.state.retire() {
+                    Retired::Scan(seen) => store.hazards.promote(entry, seen),
+                    Retired::NotYours => return false,
+                    Retired::Condemned => return self.condemn(entry),
+                }
+            }
+        }
+    }
+
+    /// Retires `entry`, and announces `outcome` once it has been deregistered.
+    pub(super) fn revoke(&mut self, entry: Entry<'_>, outcome: Arc<Outcome>) {
+        let before = entry.state.invalidate(entry.state.load(), Change::Certain);
+        if !before.is_invalid() {
+            self.store_of(entry).counters.invalidations.bump_shared();
+        }
+        // Otherwise peers could go on using a software key for as long as anyone holds the entry.
+        if let Some(tracker) = entry.tracker(before) {
+            tracker.revoke();
+        }
+        self.revocations.entry(entry.ptr().as_raw().addr().get()).or_default().push(outcome);
+        self.retire(entry);
+    }
+
+    /// Whether the entry is in use. A hit that is under way and is counted here will succeed.
+    pub(crate) fn is_in_use(&mut self, entry: Entry<'_>) -> bool {
+        let state = entry.state.load();
+        if state.in_lru() {
+            // SAFETY: the lock is held, and the entry is in the LRU.
+            unsafe { self.store_of(entry).hazards.promote(entry, state) };
+        }
+        let accessed = entry.tracker(state).is_some_and(|tracker| tracker.accesses.under_way() > 0);
+        accessed || entry.state.load().references() > 0
+    }
+
+    /// Evicts `entry` if it is idle, and tells whether it is now listed for deregistration. Either way
+    /// it is no longer the oldest.
+    pub(crate) fn try_evict(&mut self, entry: Entry<'_>) -> bool {
+        let store = self.store_of(entry);
+        if !entry.state.load().in_lru() {
+            return false;
+        }
+        // SAFETY: the lock is held, the entry is in the LRU, and each verdict is followed.
+        unsafe {
+            let seen = entry.state.take_groups();
+            store.hazards.promote(entry, seen);
+            let accessed = entry.tracker(seen).is_some_and(|tracker| tracker.accesses.await_end());
+            match entry.state.evict(accessed) {
+                Evicted::Invalid => return self.retire(entry),
+                Evicted::InUse => self.lru.remove(entry),
+                Evicted::JustHit => {
+                    self.lru.remove(entry);
+                    self.lru.push(entry);
+                }
+                Evicted::Condemned => {
+                    self.lru.remove(entry);
+                    store.counters.evictions.bump();
+                    return self.condemn(entry);
+                }
+            }
+        }
+        false
+    }
+
+    /// As [`Self::try_evict`], for the oldest entry. `None` if none has been unused since `tick`.
+    fn try_evict_oldest(&mut self, tick: u64) -> Option<bool> {
+        // SAFETY: an entry of the LRU is in its tree, and only the state removes any.
+        let oldest = unsafe { self.lru.oldest()?.as_ref() };
+        (self.lru.clock.last_use(&oldest) <= tick).then(|| self.try_evict(oldest))
+    }
+
+    /// Evicts the least recently used idle entry. False means that every entry is in use.
+    pub(crate) fn evict_oldest(&mut self) -> bool {
+        std::iter::from_fn(|| self.try_evict_oldest(u64::MAX)).any(|evicted| evicted)
+    }
+
+    pub(crate) fn evict_unused_since(&mut self, tick: u64) {
+        while self.try_evict_oldest(tick).is_some() {}
+    }
+
+    pub(crate) fn has_idle_entries(&self) -> bool {
+        self.lru.len() > 0
+    }
+
+    /// Ends the LRU clock's current tick, and returns it.
+    pub(crate) fn end_tick(&mut self) -> u64 {
+        self.lru.tick()
+    }
+
+    /// Lists the entry, unless remote accesses are under way: then the last of them does.
+    ///
+    /// # Safety
+    /// The caller has just set `CONDEMNED`.
+    unsafe fn condemn(&mut self, entry: Entry<'_>) -> bool {
+        let tracker = entry.tracker(entry.state.load());
+        let accessed = tracker.is_some_and(|tracker| tracker.accesses.close());
+        if !accessed {
+            // SAFETY: an entry is condemned once, and has neither holds nor accesses.
+            self.list(unsafe { Condemned::new(entry) });
+        }
+        !accessed
+    }
+
+    fn list(&mut self, condemned: Condemned) {
+        if !condemned.entry().state.load().is_pending() {
+            self.condemned_amount += Amount::of(condemned.entry());
+        }
+        self.condemned.push(condemned);
+    }
+
+    pub(super) fn has_condemned(&self) -> bool {
+        !self.condemned.is_empty()
+    }
+
+    pub(super) fn take_condemned(&mut self) -> Vec<Condemned> {
+        self.condemned_amount = Amount::default();
+        mem::take(&mut self.condemned)
+    }
+
+    /// Takes back the emptied list, which spares the next batch an allocation.
+    pub(super) fn reuse_list(&mut self, empty: Vec<Condemned>) {
+        if self.condemned.is_empty() {
+            self.condemned = empty;
+        }
+    }
+
+    /// Frees the room of an entry that the registrar has had, and tells those who wait for that.
+    pub(super) fn note_deregistered(&mut self, entry: Entry<'_>, failure: Option<&Arc<io::Error>>) {
+        let store = self.store_of(entry);
+        if !entry.state.load().is_pending() {
+            self.pinned -= Amount::of(entry);
+            self.deregistrations += 1;
+            let bytes = &store.registered_bytes;
+            bytes.set(bytes.get().wrapping_sub(entry.region().len() as u64));
+        }
+        if let Some(failure) = failure {
+            store.counters.failed_deregistrations.bump();
+            store.first_failed_deregistration.get_or_init(|| failure.clone());
+        }
+        if !self.revocations.is_empty() {
+            let waiting = self.revocations.remove(&entry.ptr().as_raw().addr().get());
+            waiting.iter().flatten().for_each(|outcome| outcome.announce(failure.cloned()));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Making room: under a limit, or after the registrar reports exhaustion.
+
+use super::guard::BudgetGuard;
+use super::limits::Amount;
+use crate::error::Shortage;
+
+/// The lock is dropped while entries are deregistered, so other misses can take the room that a
+/// request makes, or refill the cache, for ever. After this many rounds it takes the *starvation
+/// lock*, which stops new misses until it is done.
+const ROUNDS_BEFORE_STARVING: u32 = crate::sync::size(8, 1) as u32;
+
+/// One request's attempts to get room.
+#[derive(Default)]
+pub(crate) struct RetryState {
+    rounds: u32,
+    exhaustions: u32,
+    has_starvation_lock: bool,
+}
+
+impl BudgetGuard<'_> {
+    /// Runs one request's attempts to get room.
+    #[inline]
+    pub(crate) fn retrying<T>(
+        &mut self,
+        attempts: impl FnOnce(&mut Self, &mut RetryState) -> T,
+    ) -> T {
+        let mut retry = RetryState::default();
+        let result = attempts(self, &mut retry);
+        if retry.has_starvation_lock {
+            self.state().starvation_lock_taken = false;
+            self.state().notify();
+        }
+        result
+    }
+
+    #[must_use]
+    pub(crate) fn charge_within_soft_limits(
+        &mut self,
+        cost: Amount,
+        retry: &mut RetryState,
+    ) -> bool {
+        let soft = self.state().registry.limits.soft;
+        self.charge(cost, soft, retry)
+    }
+
+    pub(crate) fn charge_within_hard_limits(
+        &mut self,
+        cost: Amount,
+        retry: &mut RetryState,
+    ) -> Result<(), Shortage> {
+        let hard = self.state().registry.limits.hard;
+        if self.charge(cost, hard, retry) {
+            Ok(())
+        } else if cost.bytes > hard.bytes.saturating_sub(self.state().registry.pinned.bytes) {
+            Err(Shortage::Limit("hard_max_bytes", hard.bytes))
+        } else {
+            Err(Shortage::Limit("hard_max_regions", hard.regions))
+        }
+    }
+
+    /// Evicts until `cost` fits under `limit`, and adds it to what is pinned.
+    #[inline]
+    fn charge(&mut self, cost: Amount, limit: Amount, retry: &mut RetryState) -> bool {
+        let fits =
+            cost.fits(self.state().registry.pinned, limit) || self.make_room(cost, limit, retry);
+        if fits {
+            self.state().registry.pinned += cost;
+        }
+        fits
+    }
+
+    fn make_room(&mut self, cost: Amount, limit: Amount, retry: &mut RetryState) -> bool {
+        // What could never fit evicts nothing.
+        if !cost.fits(Amount::default(), limit) {
+            return false;
+        }
+        while !cost.fits(self.state().registry.pinned, limit) {
+            self.state().collect_all_members();
+            let registry = &mut self.state().registry;
+            loop {
+                let mut staying = registry.pinned;
+                staying -= registry.condemned_amount;
+                if cost.fits(staying, limit) || !registry.evict_oldest() {
+                    break;
+                }
+            }
+            if !self.let_room_come_free(retry) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The registrar was exhausted, in a call that began when the budget had seen `deregistrations`.
+    /// Frees something, and tells whether another call has a chance.
+    pub(crate) fn evict_for_retry(&mut self, deregistrations: u64, retry: &mut RetryState) -> bool {
+        // 1, 1, 2, 4, ...: a large request needs few calls, and evicts at most twice what it must.
+        let quota = 1usize << retry.exhaustions.saturating_sub(1).min(30);
+        retry.exhaustions += 1;
+        self.state().collect_all_members();
+        let registry = &mut self.state().registry;
+        while registry.condemned_amount.regions < quota && registry.evict_oldest() {}
+        if self.let_room_come_free(retry) {
+            return true;
+        }
+        let freed_meanwhile = self.state().registry.deregistrations != deregistrations;
+        if freed_meanwhile {
+            self.count_round(retry);
+        }
+        freed_meanwhile
+    }
+
+    /// Deregisters what this thread has condemned, or else waits for another thread's. False, with
+    /// the lock never dropped, means that nothing is on its way out.
+    fn let_room_come_free(&mut self, retry: &mut RetryState) -> bool {
+        if !self.state().registry.has_condemned() && !self.others_are_deregistering() {
+            return false;
+        }
+        self.wait();
+        self.count_round(retry);
+        true
+    }
+
+    fn count_round(&mut self, retry: &mut RetryState) {
+        retry.rounds += 1;
+        if retry.rounds > ROUNDS_BEFORE_STARVING && !retry.has_starvation_lock {
+            self.wait_for_starving_request();
+            self.state().starvation_lock_taken = true;
+            retry.has_starvation_lock = true;
+        }
+    }
+
+    pub(crate) fn wait_for_starving_request(&mut self) {
+        while self.state().starvation_lock_taken {
+            self.wait();
+        }
+    }
+}

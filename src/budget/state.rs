@@ -1,0 +1,238 @@
+//! What the budget's lock guards. Nothing here drops the lock or runs user code.
+
+use std::io;
+use std::sync::Arc;
+
+use super::limits::Limits;
+use super::registry::Registry;
+use crate::Region;
+use crate::entry::state::Lifetime;
+use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered};
+use crate::monitor::{Subscription, Watch};
+use crate::store::callback::Backend;
+use crate::store::{Arbiter, Store};
+use crate::tree::{View, Writer};
+
+/// A push that is running takes nanoseconds, so one that outlasts this many looks has been preempted.
+const GLANCES: usize = crate::sync::size(64, 1);
+
+/// One cache's part of the budget. Dropping it can drop the registrar, so never do that under the lock.
+pub(super) struct Member {
+    /// Its tree's writer, which keeps the store alive.
+    writer: Writer<Registered, Store>,
+    phase: Phase,
+    _subscription: Option<Subscription>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// It takes no new entries. The closing thread will remove it, so that the registrar is dropped
+    /// before that thread returns, and not later by a user of another cache.
+    Closing,
+    /// Holds have outlived the cache. Whoever deregisters the last entry removes it.
+    Orphaned,
+}
+
+pub(crate) struct BudgetState {
+    pub(crate) registry: Registry,
+    members: Vec<Option<Member>>,
+    /// While a request that kept losing the room it made has this, no new miss begins.
+    pub(super) starvation_lock_taken: bool,
+    /// Something has happened that a thread in [`wait`](super::BudgetGuard::wait) may be waiting for.
+    pub(super) changed: bool,
+}
+
+impl BudgetState {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self {
+            registry: Registry::new(limits),
+            members: Vec::new(),
+            starvation_lock_taken: false,
+            changed: false,
+        }
+    }
+
+    /// Has the waiting threads look again, once the lock is free.
+    pub(super) fn notify(&mut self) {
+        self.changed = true;
+    }
+
+    /// Makes the store of a new cache. `budget` is the one that this is the state of.
+    pub(super) fn add_member(
+        &mut self,
+        budget: Arc<dyn Arbiter>,
+        backend: Arc<dyn Backend>,
+        watch: &dyn Watch,
+    ) -> Arc<Store> {
+        let place = self.members.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.members.push(None);
+            self.members.len() - 1
+        });
+        let store = Arc::new(Store::new(backend, budget, place, self.registry.clock()));
+        self.members[place] = Some(Member {
+            writer: Writer::new(store.clone()),
+            phase: Phase::Open,
+            _subscription: watch.subscribe(store.clone()),
+        });
+        store
+    }
+
+    pub(crate) fn is_open(&self, store: &Store) -> bool {
+        member(&self.members, store).is_some_and(|member| member.phase == Phase::Open)
+    }
+
+    pub(super) fn close(&mut self, store: &Store) {
+        if let Some(member) = member_mut(&mut self.members, store) {
+            member.phase = Phase::Closing;
+        }
+    }
+
+    /// Removes a closing member, or else leaves that to the deregistration of its last entry.
+    pub(super) fn orphan(&mut self, store: &Store) -> Option<Member> {
+        member_mut(&mut self.members, store)?.phase = Phase::Orphaned;
+        self.remove_if_done(store.member)
+    }
+
+    fn remove_if_done(&mut self, place: usize) -> Option<Member> {
+        self.members[place]
+            .take_if(|member| member.phase == Phase::Orphaned && member.writer.is_empty())
+    }
+
+    /// `None` once the store has left the budget.
+    pub(crate) fn entries(&self, store: &Store) -> Option<View<'_, Registered>> {
+        member(&self.members, store).map(Member::view)
+    }
+
+    /// Visits the entries of `store` that overlap `region`, with the means to act on them.
+    #[inline]
+    pub(crate) fn for_each_overlapping(
+        &mut self,
+        store: &Store,
+        region: Region,
+        mut visit: impl FnMut(&mut Registry, Entry<'_>),
+    ) {
+        if let Some(view) = member(&self.members, store).map(Member::view) {
+            view.for_each_overlapping(region, |entry| visit(&mut self.registry, entry));
+        }
+    }
+
+    /// Counts the entries of `store` for which `step` gives true.
+    pub(crate) fn count_entries(
+        &mut self,
+        store: &Store,
+        mut step: impl FnMut(&mut Registry, Entry<'_>) -> bool,
+    ) -> usize {
+        let mut count = 0;
+        self.for_each_overlapping(store, Region::EVERYTHING, |registry, entry| {
+            count += usize::from(step(registry, entry));
+        });
+        count
+    }
+
+    /// Links a pending entry, unless the cache is closed.
+    pub(crate) fn publish(
+        &mut self,
+        store: &Store,
+        descriptor: Descriptor,
+        lifetime: Lifetime,
+    ) -> Option<Pending> {
+        let member = member_mut(&mut self.members, store).filter(|it| it.phase == Phase::Open)?;
+        // SAFETY: a member is removed only when its tree is empty.
+        Some(unsafe { Pending::publish(&mut member.writer, descriptor, lifetime) })
+    }
+
+    /// Makes a pending entry usable, and wakes those who wait for it.
+    ///
+    /// # Safety
+    /// The entry has its handle.
+    pub(crate) unsafe fn complete(&mut self, new: Pending, lifetime: Lifetime) -> Reference {
+        // SAFETY: the caller's promise, and the token.
+        unsafe { self.registry.complete(new.entry(), lifetime) };
+        self.notify();
+        new.into()
+    }
+
+    /// Gives up the caller's own new entry, and sends its waiters off to try for themselves.
+    pub(crate) fn abandon(&mut self, new: Reference) {
+        self.registry.retire(new.entry());
+        self.registry.release(new);
+        self.notify();
+    }
+
+    /// If true, each invalidation has either ended or will see all that has been published.
+    pub(crate) fn has_no_readers(&self, store: &Store) -> bool {
+        member(&self.members, store).is_none_or(|member| member.writer.has_no_readers())
+    }
+
+    /// Retires what is on the store's GC stack, and tells how many entries that listed.
+    pub(crate) fn collect(&mut self, store: &Store) -> usize {
+        member(&self.members, store).map_or(0, |member| member.collect(&mut self.registry))
+    }
+
+    /// As [`Self::collect`], but misses no entry that this thread has seen invalid.
+    ///
+    /// Another thread may have been preempted between marking an entry and pushing it. Waiting for
+    /// that thread could take for ever, so in this rare case the whole tree is searched.
+    pub(crate) fn collect_thoroughly(&mut self, store: &Store) -> usize {
+        let is_complete =
+            |member: &Member| (0..GLANCES).any(|_| member.writer.garbage_is_complete());
+        if member(&self.members, store).is_none_or(is_complete) {
+            return self.collect(store);
+        }
+        self.collect(store)
+            + self.count_entries(store, |registry, entry| {
+                entry.state.load().is_invalid() && registry.retire(entry)
+            })
+    }
+
+    pub(super) fn collect_all_members(&mut self) {
+        for member in self.members.iter().flatten() {
+            member.collect(&mut self.registry);
+        }
+    }
+
+    pub(super) fn wake_reapers(&self) {
+        self.members.iter().flatten().for_each(|member| member.writer.owner().doorbell.ring());
+    }
+
+    /// The last step of an entry, after the registrar has had it. It may be its member's last too.
+    pub(super) fn finish_deregistration(
+        &mut self,
+        condemned: Condemned,
+        failure: Option<&Arc<io::Error>>,
+    ) -> Option<Member> {
+        let entry = condemned.entry();
+        self.registry.note_deregistered(entry, failure);
+        let store = Store::of(entry);
+        let place = store.member;
+        let writer = &mut member_mut(&mut self.members, store)?.writer;
+        // SAFETY: the token is the right to remove the entry, and is not used again.
+        unsafe { writer.remove(entry.ptr()) };
+        writer.recycle(|garbage| _ = self.registry.retire(garbage));
+        self.remove_if_done(place)
+    }
+}
+
+impl Member {
+    fn is_of(&self, store: &Store) -> bool {
+        std::ptr::eq(&**self.writer.owner(), store)
+    }
+
+    fn view(&self) -> View<'_, Registered> {
+        self.writer.view()
+    }
+
+    fn collect(&self, registry: &mut Registry) -> usize {
+        self.writer.take_garbage().filter(|entry| registry.retire(*entry)).count()
+    }
+}
+
+/// `None` once the store has left the budget, even if another has taken its place.
+fn member<'a>(members: &'a [Option<Member>], store: &Store) -> Option<&'a Member> {
+    members.get(store.member)?.as_ref().filter(|member| member.is_of(store))
+}
+
+fn member_mut<'a>(members: &'a mut [Option<Member>], store: &Store) -> Option<&'a mut Member> {
+    members.get_mut(store.member)?.as_mut().filter(|member| member.is_of(store))
+}

@@ -1,0 +1,119 @@
+//! The one way by which a published entry becomes a registration: watch its pages, make room, pin,
+//! and complete it.
+//!
+//! Publishing comes first, so an invalidation at any of these steps finds the entry, and a second
+//! thread that wants the same range waits for this one's answer.
+
+use super::Engine;
+use crate::budget::{Amount, BudgetGuard, BudgetState, RetryState};
+use crate::entry::state::Lifetime;
+use crate::entry::{Descriptor, Pending, Reference};
+use crate::error::{Cause, Shortage};
+use crate::monitor::Coverage;
+use crate::{Error, Region, RegisterError, Request, os};
+
+/// What a request needs. A merged entry has more.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    /// The caller's own range, for messages.
+    pub(super) asked: Region,
+    pub(super) descriptor: Descriptor,
+    pub(super) lifetime: Lifetime,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effort {
+    /// Register uncached if need be, and retry while anything can be evicted.
+    Insist,
+    /// The caller has a smaller registration to fall back on, so give up at the first obstacle.
+    TryOnce,
+}
+
+impl Engine {
+    /// Completes the caller's pending entry, or abandons it.
+    #[inline]
+    pub(super) fn admit(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        new: Pending,
+        wanted: Wanted,
+        effort: Effort,
+    ) -> Result<Reference, Error> {
+        match budget.retrying(|budget, retry| self.pin(budget, &new, wanted, effort, retry)) {
+            // SAFETY: `pin` has given the entry its handle.
+            Ok(lifetime) => Ok(unsafe { budget.state().complete(new, lifetime) }),
+            Err(error) => {
+                budget.state().abandon(new.into());
+                Err(error)
+            }
+        }
+    }
+
+    /// Gives the entry its handle, and tells how long it may live.
+    fn pin(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        new: &Pending,
+        wanted: Wanted,
+        effort: Effort,
+        retry: &mut RetryState,
+    ) -> Result<Lifetime, Error> {
+        let settle_for = |lifetime: Lifetime| match effort {
+            Effort::Insist => Ok(lifetime),
+            Effort::TryOnce => Err(Error::from(Cause::Uncacheable(wanted.asked))),
+        };
+        let mut lifetime = match self.watch_pages(budget, wanted) {
+            Coverage::Watched => wanted.lifetime,
+            Coverage::Unwatchable => settle_for(Lifetime::Private)?,
+            Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
+        };
+        let cost = Amount::of(new.entry());
+        if !budget.charge_within_soft_limits(cost, retry) {
+            lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
+            budget
+                .charge_within_hard_limits(cost, retry)
+                .map_err(|why| exhausted(budget.state(), wanted.asked, why))?;
+        }
+
+        let request = Request { entry: new.entry(), watch: &self.watch };
+        loop {
+            let deregistrations = budget.state().registry.deregistrations;
+            // SAFETY: the token is the creator's, and a failed call leaves no handle.
+            let Err(error) = budget.unlocked(|| unsafe { self.store.backend.pin(&request) }) else {
+                return Ok(lifetime);
+            };
+            if effort == Effort::Insist
+                && matches!(error, RegisterError::Exhausted(_))
+                && budget.evict_for_retry(deregistrations, retry)
+            {
+                self.store.counters.retries.bump();
+                budget.drop_unlocked(error);
+                continue;
+            }
+            budget.state().registry.pinned -= cost;
+            return Err(match error {
+                RegisterError::Exhausted(error) => {
+                    exhausted(budget.state(), wanted.asked, Shortage::Backend(error))
+                }
+                RegisterError::Failed(error) => Cause::Backend(wanted.asked, error).into(),
+            });
+        }
+    }
+
+    /// Has the monitor watch the wanted pages, unless nothing depends on that. The other pages of a
+    /// merged entry are watched already, for the entries that they come from.
+    #[inline(always)]
+    fn watch_pages(&self, budget: &mut BudgetGuard<'_>, wanted: Wanted) -> Coverage {
+        let Descriptor { region: pages, identity, .. } = wanted.descriptor;
+        if wanted.lifetime == Lifetime::Private || identity.is_some() {
+            return Coverage::Watched;
+        }
+        self.watch.lookup(pages).unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages)))
+    }
+}
+
+#[cold]
+fn exhausted(state: &BudgetState, asked: Region, why: Shortage) -> Error {
+    let Amount { bytes: pinned, regions } = state.registry.pinned;
+    Cause::Exhausted { asked, why, pinned, regions, memlock: os::memlock_limit_text() }.into()
+}

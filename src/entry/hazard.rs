@@ -1,0 +1,222 @@
+//! Hazard pointers: how a hit holds an entry without writing to anything shared.
+//!
+//! Each thread has a record of slots in each cache. A hit writes the entry into a slot and then checks
+//! that the entry is still valid. A release empties the slot. Three things differ from Michael's scheme:
+//!
+//! - A scan does not come back later for an entry that it finds in use. It *promotes* the slot: it
+//!   adds a reference to the entry, and marks the slot. The release swaps the slot, so it either sees
+//!   the mark and drops that reference, or comes first and makes the marking fail.
+//! - A scan reads few slots. An entry has one set of slots in each record, and its state word says
+//!   which groups of threads have used it.
+//! - A slot also has the entry's generation. A scan passes over a slot that was meant for an earlier
+//!   one, so a hit that is about to be refused is never taken for a holder.
+
+use std::array;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::clock::Clock;
+use super::payload::{Candidate, Entry, EntryPtr};
+use super::state::{GENERATION_BITS, Groups, Snapshot};
+use super::thread_id::{self, MAX_THREADS};
+use crate::sync::seq_cst::{AtomicPtr, AtomicU64};
+use crate::sync::{AcqRel, Acquire, Counter, Relaxed, SeqCst, size};
+use crate::tree::ITEM_ALIGN;
+
+const SETS: usize = size(64, 1);
+const WAYS: usize = size(4, 1);
+const PROMOTED: usize = 1;
+
+/// What a slot has while it holds `entry` as it was `seen`.
+#[inline(always)]
+fn tagged(entry: EntryPtr, seen: Snapshot) -> *mut () {
+    entry.as_raw().as_ptr().map_addr(|addr| addr | seen.generation() as usize)
+}
+
+/// Null, or an entry with its generation and perhaps the `PROMOTED` mark.
+pub(crate) struct HazardSlot(AtomicPtr<()>);
+
+impl HazardSlot {
+    /// `SeqCst`: see [`State::confirm_hazard`](super::state::State::confirm_hazard).
+    ///
+    /// # Safety
+    /// The slot is free and is this thread's, and `seen` takes hazards.
+    #[inline(always)]
+    pub(crate) unsafe fn fill(&self, entry: Candidate<'_>, seen: Snapshot) {
+        self.0.swap(tagged(entry.ptr(), seen), SeqCst);
+    }
+
+    /// Tells whether the slot had been promoted, so that the caller now has a reference.
+    ///
+    /// Release shows a scan that the holder is done with the handle. Acquire pairs with the mark.
+    ///
+    /// # Safety
+    /// The caller has the hold that is in the slot, and gives it up.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) unsafe fn empty(&self) -> bool {
+        self.0.swap(ptr::null_mut(), AcqRel).addr() & PROMOTED != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn entry(&self) -> Option<EntryPtr> {
+        let tags = PROMOTED | GENERATION_BITS as usize;
+        EntryPtr::from_raw(self.0.load(Relaxed).map_addr(|addr| addr & !tags))
+    }
+}
+
+/// What is counted on the lock-free paths, by each thread for itself.
+#[derive(Clone, Copy)]
+pub(crate) enum Lookup {
+    Hit,
+    Found,
+    NotFound,
+}
+
+/// One thread's slots in one cache. Aligned so that a slot can find its record.
+#[repr(C, align(4096))]
+pub(crate) struct HazardRecord {
+    sets: [[HazardSlot; WAYS]; SETS],
+    pub(crate) group: Groups,
+    lookups: [Counter; 3],
+    /// The budget's, which a release would otherwise have to look up far from the entry.
+    pub(crate) clock: Arc<Clock>,
+}
+
+const _: () = assert!(size_of::<HazardRecord>() == align_of::<HazardRecord>());
+
+impl HazardRecord {
+    /// # Safety
+    /// `slot` came from [`Self::free_slot`], and its record is alive for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn around<'a>(slot: NonNull<HazardSlot>) -> &'a Self {
+        // SAFETY: the caller's promise, and the record's alignment.
+        unsafe { slot.byte_sub(slot.addr().get() % align_of::<Self>()).cast().as_ref() }
+    }
+
+    #[inline(always)]
+    fn set_of(&self, entry: EntryPtr) -> &[HazardSlot; WAYS] {
+        &self.sets[entry.as_raw().addr().get() / ITEM_ALIGN % SETS]
+    }
+
+    /// An empty slot in which a scan for `entry` will look.
+    #[inline(always)]
+    pub(crate) fn free_slot(&self, entry: EntryPtr) -> Option<NonNull<HazardSlot>> {
+        let slot = self.set_of(entry).iter().find(|slot| slot.0.load(Relaxed).is_null())?;
+        // Derived from the whole record, for `around`.
+        Some(NonNull::from(self).cast().with_addr(NonNull::from(slot).addr()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn count(&self, lookup: Lookup) {
+        self.lookups[lookup as usize].bump();
+    }
+}
+
+/// The records of one cache, by [thread id](thread_id).
+pub(crate) struct HazardRecords {
+    by_thread: [AtomicPtr<HazardRecord>; MAX_THREADS],
+    /// One more than the highest id that has a record.
+    len: AtomicU64,
+    pub(crate) clock: Arc<Clock>,
+}
+
+impl HazardRecords {
+    pub(crate) fn new(clock: Arc<Clock>) -> Self {
+        let by_thread = array::from_fn(|_| AtomicPtr::new(ptr::null_mut()));
+        Self { by_thread, len: AtomicU64::new(0), clock }
+    }
+
+    /// This thread's record, if it has one already and is not inside a callback.
+    #[inline(always)]
+    pub(crate) fn own(&self) -> Option<&HazardRecord> {
+        // SAFETY: a record is freed only with `self`. Only the id's owner writes the pointer.
+        unsafe { self.by_thread.get(thread_id::current())?.load(Relaxed).as_ref() }
+    }
+
+    pub(crate) fn own_or_new(&self) -> Option<&HazardRecord> {
+        self.own().or_else(|| self.create())
+    }
+
+    #[cold]
+    fn create(&self) -> Option<&HazardRecord> {
+        let id = thread_id::claim();
+        let place = self.by_thread.get(id)?;
+        // The id's last owner may have left a record.
+        if place.load(Relaxed).is_null() {
+            let slot = |_| HazardSlot(AtomicPtr::new(ptr::null_mut()));
+            let record = Box::new(HazardRecord {
+                sets: array::from_fn(|_| array::from_fn(slot)),
+                group: Groups::of_thread(id),
+                lookups: Default::default(),
+                clock: self.clock.clone(),
+            });
+            // `SeqCst` here and in `in_groups`, so that a scan that must see a slot sees its record.
+            place.store(Box::into_raw(record), SeqCst);
+            self.len.fetch_max(id as u64 + 1, SeqCst);
+        }
+        self.own()
+    }
+
+    fn in_groups(&self, groups: Groups) -> impl Iterator<Item = &HazardRecord> {
+        groups
+            .iter()
+            .flat_map(|group| (group..self.len.load(SeqCst) as usize).step_by(Groups::COUNT))
+            // SAFETY: a record is freed only with `self`.
+            .filter_map(|id| unsafe { self.by_thread[id].load(SeqCst).as_ref() })
+    }
+
+    /// The slots of `groups` that have `entry` as it was `seen`, promoted or not.
+    fn slots_holding(
+        &self,
+        entry: Entry<'_>,
+        seen: Snapshot,
+        groups: Groups,
+    ) -> impl Iterator<Item = &HazardSlot> {
+        let (entry, value) = (entry.ptr(), tagged(entry.ptr(), seen).addr());
+        self.in_groups(groups)
+            .flat_map(move |record| record.set_of(entry))
+            .filter(move |slot| slot.0.load(SeqCst).addr() & !PROMOTED == value)
+    }
+
+    /// Turns the slots of the groups in `seen` that hold `entry` into references.
+    ///
+    /// # Safety
+    /// The caller has the budget's lock, and `seen` is a reading of `entry` from under it. The entry
+    /// is in the LRU, or the caller goes on to retire it.
+    pub(crate) unsafe fn promote(&self, entry: Entry<'_>, seen: Snapshot) {
+        let plain = tagged(entry.ptr(), seen);
+        let marked = plain.map_addr(|addr| addr | PROMOTED);
+        self.slots_holding(entry, seen, seen.groups()).for_each(|slot| {
+            // SAFETY: the caller's promise, and a condemned entry has no groups. The count goes up
+            // first, because the holder may drop it as soon as it sees the mark.
+            unsafe {
+                entry.state.add_reference();
+                if slot.0.compare_exchange(plain, marked, AcqRel, Acquire).is_err() {
+                    entry.state.remove_reference();
+                }
+            }
+        });
+    }
+
+    /// Whether the entry had a reference in `seen`, or a slot of `groups` has it now. That may be a
+    /// hit that is about to be refused, so nothing may be refused on this alone. Async-signal-safe.
+    pub(crate) fn is_held(&self, entry: Entry<'_>, seen: Snapshot, groups: Groups) -> bool {
+        seen.references() > 0 || self.slots_holding(entry, seen, groups).next().is_some()
+    }
+
+    pub(crate) fn total(&self, lookup: Lookup) -> u64 {
+        self.in_groups(Groups::ALL).map(|record| record.lookups[lookup as usize].get()).sum()
+    }
+}
+
+impl Drop for HazardRecords {
+    fn drop(&mut self) {
+        for record in self.by_thread.iter().map(|record| record.load(Acquire)) {
+            if !record.is_null() {
+                // SAFETY: `create` made it from a box, and no hold outlives its store.
+                drop(unsafe { Box::from_raw(record) });
+            }
+        }
+    }
+}

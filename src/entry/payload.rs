@@ -1,0 +1,141 @@
+//! The fields of an entry. The [rules](super) say who may touch each.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::{Arc, atomic as unmodelled};
+
+use super::descriptor::{Descriptor, Identity};
+use super::state::{GENERATION_BITS, Lifetime, Snapshot, State};
+use super::tracker::Tracker;
+use crate::sync::{AcqRel, Acquire, AtomicU16, AtomicU64, Relaxed, SharedCell};
+use crate::tree::{self, ItemPtr, ItemRef, Payload};
+use crate::{Access, Memory};
+
+pub(crate) type Entry<'a> = ItemRef<'a, Registered>;
+pub(crate) type Candidate<'a> = tree::Candidate<'a, Registered>;
+pub(crate) type EntryPtr = ItemPtr<Registered>;
+
+/// A registrar's handle, or a pointer to it if it is larger.
+#[derive(Clone, Copy)]
+pub(crate) struct HandleWord(pub(crate) MaybeUninit<*mut ()>);
+
+// SAFETY: every registrar's handles are `Send + Sync`.
+unsafe impl Send for HandleWord {}
+
+impl Default for HandleWord {
+    fn default() -> Self {
+        Self(MaybeUninit::uninit())
+    }
+}
+
+/// The part that a hit and its release touch. With the range it takes half a cache line.
+#[derive(Default)]
+pub(crate) struct Registered {
+    pub(crate) state: State,
+    access: AtomicU16,
+    device: unmodelled::AtomicU16,
+    /// The low half of the [`Clock`](super::clock::Clock)'s reading at the last release.
+    pub(super) used: unmodelled::AtomicU32,
+}
+
+#[derive(Default)]
+pub(crate) struct Cold {
+    pub(crate) older: SharedCell<Option<EntryPtr>>,
+    pub(crate) newer: SharedCell<Option<EntryPtr>>,
+    allocation_id: AtomicU64,
+    /// Null, or from `Arc::into_raw`. The `TRACKED` flag publishes it.
+    tracker: unmodelled::AtomicPtr<Tracker>,
+}
+
+impl Payload for Registered {
+    type Warm = SharedCell<HandleWord>;
+    type Cold = Cold;
+
+    unsafe fn clear(cold: &Cold) {
+        let tracker = cold.tracker.load(Relaxed);
+        if !tracker.is_null() {
+            cold.tracker.store(ptr::null_mut(), Relaxed);
+            // SAFETY: it came from `track`, and only an `Entry` can borrow it (rule 6).
+            drop(unsafe { Arc::from_raw(tracker) });
+        }
+    }
+}
+
+impl Drop for Cold {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the entry any more.
+        unsafe { Registered::clear(self) };
+    }
+}
+
+/// Async-signal-safe.
+impl Candidate<'_> {
+    #[inline(always)]
+    pub(crate) fn access(self) -> Access {
+        Access::from_stored(self.access.load(Relaxed))
+    }
+
+    pub(crate) fn identity(self, state: Snapshot) -> Option<Identity> {
+        state.is_device().then(|| Identity {
+            device: self.device.load(Relaxed),
+            id: self.cold().allocation_id.load(Relaxed),
+        })
+    }
+
+    /// `state` is a reading of this entry's word, which the caller usually has already.
+    pub(crate) fn descriptor(self, state: Snapshot) -> Descriptor {
+        Descriptor { region: self.region(), access: self.access(), identity: self.identity(state) }
+    }
+}
+
+impl<'a> Entry<'a> {
+    /// Starts a new generation, which is pending and has one reference.
+    ///
+    /// # Safety
+    /// The tree's writer is inserting the entry.
+    pub(super) unsafe fn begin(self, descriptor: Descriptor, lifetime: Lifetime) {
+        // Relaxed throughout: the state word, written last, publishes the descriptor (rule 2).
+        self.access.store(descriptor.access.stored(), Relaxed);
+        if let Some(Identity { device, id }) = descriptor.identity {
+            self.device.store(device, Relaxed);
+            self.cold().allocation_id.store(id, Relaxed);
+        }
+        let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0;
+        // SAFETY: the caller's promise.
+        unsafe { self.state.begin(lifetime, descriptor.identity.is_some(), fits_slot) };
+    }
+
+    pub(crate) fn memory(self) -> Memory {
+        match self.identity(self.state.load()) {
+            Some(identity) => Memory::Device(identity.device.into()),
+            None => Memory::Host,
+        }
+    }
+
+    /// The tracker, if `state` shows that there is one. Async-signal-safe.
+    pub(crate) fn tracker(self, state: Snapshot) -> Option<&'a Tracker> {
+        // SAFETY: it is null or a counted `Arc`, which is dropped only with the entry (rule 6).
+        state.is_tracked().then(|| unsafe { self.cold().tracker.load(Acquire).as_ref() })?
+    }
+
+    /// Gives a pending entry `new` as its tracker, unless it has one, and returns the one that it has.
+    #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
+    pub(crate) fn track(self, new: Tracker) -> Arc<Tracker> {
+        let new = Arc::into_raw(Arc::new(new)).cast_mut();
+        let installed = self.cold().tracker.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire);
+        // SAFETY: both pointers come from `Arc::into_raw`, and the entry keeps its own count.
+        let tracker = unsafe {
+            let kept = installed.map_or_else(|first| first, |_| new);
+            if kept != new {
+                drop(Arc::from_raw(new));
+            }
+            Arc::increment_strong_count(kept);
+            Arc::from_raw(kept)
+        };
+        // A report that came before the tracker could not say which pages went.
+        if self.state.set_tracked().is_gone() {
+            tracker.revoke();
+        }
+        tracker
+    }
+}

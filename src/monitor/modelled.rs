@@ -1,0 +1,37 @@
+//! What takes the place of `linux/` under loom. Each model makes a process of its own.
+
+use std::sync::Arc;
+
+use super::client::MonitorClient;
+use super::fast_path::FastPathCheck;
+use super::kernel::Kernel;
+use super::observer::Observer;
+use super::rung::{Monitor, Rung};
+use super::status::{HOOKS, Status, USERFAULTFD};
+use super::watch::{External, Watch};
+use crate::Error;
+
+fn leak<T>(value: T) -> &'static T {
+    Box::leak(Box::new(value))
+}
+
+pub(crate) fn process_check() -> Result<FastPathCheck, Error> {
+    Ok(FastPathCheck::of_process(leak(Status::alive())))
+}
+
+pub(crate) fn attach(_: Monitor, _: bool) -> Result<Arc<dyn Watch>, Error> {
+    Ok(Arc::new(External(process_check()?)))
+}
+
+/// A process on `kernel` in which both monitors work.
+pub fn observer<K: Kernel>(kernel: K) -> &'static Observer<K> {
+    let status = leak(Status::alive());
+    status.set(HOOKS | USERFAULTFD);
+    leak(Observer::new(kernel, status))
+}
+
+pub(crate) fn client<K: Kernel>(observer: &'static Observer<K>, rung: Rung) -> Arc<dyn Watch> {
+    let hooks = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Hooks);
+    let userfaultfd = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Userfaultfd);
+    Arc::new(MonitorClient::new(observer, hooks, userfaultfd, false, String::new()))
+}

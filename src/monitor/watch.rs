@@ -1,0 +1,83 @@
+//! The interface between a cache and its monitor.
+
+use std::sync::Arc;
+
+use super::fast_path::FastPathCheck;
+use super::listeners::{Listener, Subscription};
+use super::rung::Rung;
+use crate::Region;
+
+/// Whether a cache would hear of it if a range's pages were replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Coverage {
+    Watched,
+    Unwatchable,
+    Unmapped,
+}
+
+/// What a cache asks of its monitor.
+pub(crate) trait Watch: Send + Sync {
+    /// While the check passes, a hit need not call [`Self::catch_up`].
+    fn fast_path_check(&self) -> FastPathCheck;
+
+    fn subscribe(&self, listener: Arc<dyn Listener>) -> Option<Subscription>;
+
+    /// Waits briefly until all that has been replaced has been reported. False means that the cache's
+    /// host entries cannot be trusted for this request.
+    #[must_use]
+    fn catch_up(&self) -> bool;
+
+    /// Waits until each [`Change::Delayed`](super::Change::Delayed) that is on its way has arrived,
+    /// unless other threads keep more coming for a tenth of a second or so.
+    #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
+    fn await_delayed_reports(&self) {}
+
+    /// The coverage of `pages`, if it is known without a lock or a system call.
+    ///
+    /// The answer may be out of date at once. Publish the entry first, so that it is then invalidated.
+    fn lookup(&self, pages: Region) -> Option<Coverage>;
+
+    /// As [`Self::lookup`], but asks the kernel, and starts watching `pages` if it can.
+    fn query(&self, pages: Region) -> Coverage;
+
+    /// The program says that `region` has changed, perhaps in a way that went unseen.
+    /// Async-signal-safe.
+    fn distrust(&self, _region: Region) {}
+
+    fn rung(&self) -> Rung;
+
+    fn reason(&self) -> String;
+}
+
+/// Takes the program's word for everything.
+pub(super) struct External(pub(super) FastPathCheck);
+
+impl Watch for External {
+    fn fast_path_check(&self) -> FastPathCheck {
+        self.0
+    }
+
+    fn subscribe(&self, _: Arc<dyn Listener>) -> Option<Subscription> {
+        None
+    }
+
+    fn catch_up(&self) -> bool {
+        true
+    }
+
+    fn lookup(&self, _: Region) -> Option<Coverage> {
+        Some(Coverage::Watched)
+    }
+
+    fn query(&self, _: Region) -> Coverage {
+        Coverage::Watched
+    }
+
+    fn rung(&self) -> Rung {
+        Rung::External
+    }
+
+    fn reason(&self) -> String {
+        "monitor=external was asked for: the program reports what it frees".into()
+    }
+}

@@ -1,0 +1,118 @@
+//! What the library asks of the operating system outside the monitors.
+
+pub(crate) mod futex;
+pub(crate) mod raw;
+#[cfg_attr(pincache_loom, path = "modelled_thread.rs")]
+pub(crate) mod thread;
+
+use std::fs;
+
+use linux_raw_sys::general::CAP_IPC_LOCK;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::utsname::uname;
+use nix::unistd::{SysconfVar, sysconf};
+
+use crate::Region;
+
+/// The usual size of a huge page. Larger ones are multiples of it.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// Only a wish, for memory that has not been touched yet.
+pub(crate) fn prefer_huge_pages(region: Region) {
+    advise(region, libc::MADV_HUGEPAGE);
+}
+
+/// Only a wish: kernels before 5.14 refuse.
+pub(crate) fn populate(region: Region) {
+    advise(region, libc::MADV_POPULATE_WRITE);
+}
+
+/// For advice that leaves the contents as they are.
+fn advise(region: Region, advice: i32) {
+    if let Some(pages) = region.whole_pages(page_size()) {
+        // SAFETY: it changes nothing that the program can see.
+        unsafe { libc::madvise(pages.addr() as *mut libc::c_void, pages.len(), advice) };
+    }
+}
+
+pub(crate) fn page_size() -> usize {
+    if cfg!(pincache_loom) {
+        return 4096;
+    }
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
+}
+
+/// The kernel's major and minor version.
+pub(crate) fn kernel_version() -> Option<(u32, u32)> {
+    let system = uname().ok()?;
+    let mut numbers = system.release().to_str()?.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+/// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
+fn memlock_limit() -> Option<usize> {
+    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (soft != RLIM_INFINITY).then_some(soft as usize)
+}
+
+pub(crate) fn memlock_limit_text() -> String {
+    memlock_limit().map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"))
+}
+
+/// Leaves an eighth of the memlock limit to rings and queues, which are charged to it too, and
+/// half of the available memory to everything else.
+pub(crate) fn default_max_bytes() -> usize {
+    let memlock = memlock_limit().filter(|_| !exempt_from_memlock());
+    [
+        memlock.map(|limit| limit - limit / 8),
+        available_memory().map(|bytes| bytes / 2),
+        control_group_limit().map(|bytes| bytes / 2),
+    ]
+    .into_iter()
+    .flatten()
+    .min()
+    .unwrap_or(usize::MAX)
+}
+
+/// The capability counts only in the first user namespace, which maps every id to itself.
+fn exempt_from_memlock() -> bool {
+    let first_namespace = fs::read_to_string("/proc/self/uid_map")
+        .map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]));
+    first_namespace
+        && field("/proc/self/status", "CapEff:")
+            .and_then(|hex| u64::from_str_radix(&hex, 16).ok())
+            .is_some_and(|capabilities| capabilities & (1 << CAP_IPC_LOCK) != 0)
+}
+
+fn available_memory() -> Option<usize> {
+    Some(field("/proc/meminfo", "MemAvailable:")?.parse::<usize>().ok()? * 1024)
+}
+
+/// The tightest `memory.max` from this process's control group up, as a batch system sets it.
+fn control_group_limit() -> Option<usize> {
+    let group = format!("/sys/fs/cgroup{}", field("/proc/self/cgroup", "0::")?);
+    std::path::Path::new(&group)
+        .ancestors()
+        .filter_map(|dir| fs::read_to_string(dir.join("memory.max")).ok()?.trim().parse().ok())
+        .min()
+}
+
+/// The first word after `prefix`, on the first line of the file that starts with it.
+fn field(path: &str, prefix: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    let rest = text.lines().find_map(|line| line.strip_prefix(prefix))?;
+    rest.split_whitespace().next().map(str::to_owned)
+}
+
+/// Runs `work` with all signals blocked. A thread that it starts inherits the mask, and so never
+/// runs one of the program's handlers.
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let result = work();
+    if let Ok(previous) = previous {
+        // Restoring a mask that the system just returned cannot fail.
+        let _ = previous.thread_set_mask();
+    }
+    result
+}

@@ -1,0 +1,103 @@
+//! Combines code, environment and defaults, and refuses settings that contradict each other.
+
+use std::sync::Arc;
+
+use super::table::{Builder, Settings};
+use crate::budget::{Amount, BudgetShared, Limits};
+use crate::error::Cause;
+use crate::{Budget, Error, monitor};
+
+impl Builder {
+    /// The settings in force, and the budget to join.
+    pub(crate) fn resolve(&self) -> Result<(Settings, Arc<BudgetShared>), Error> {
+        let mut settings = self.settings;
+        settings.fill_from_environment().map_err(Cause::Setting)?;
+        settings.let_code_win(&self.settings);
+        let budget = match &self.budget {
+            Some(budget) => join(budget, &self.settings)?,
+            None => Arc::new(BudgetShared::new(settings.limits()?, monitor::process_check()?)),
+        };
+        if budget.limits.idle_timeout.is_some() && !settings.reaper() {
+            let message = "idle_timeout contradicts reaper=off: only the reaper keeps time";
+            return Err(Cause::Setting(message.into()).into());
+        }
+        Ok((settings, budget))
+    }
+}
+
+fn join(Budget(budget): &Budget, in_code: &Settings) -> Result<Arc<BudgetShared>, Cause> {
+    if budget.is_forked() {
+        return Err(Cause::Forked);
+    }
+    match in_code.given().find(|setting| setting.belongs_to_budget) {
+        Some(setting) => Err(Cause::Setting(format!(
+            "{} contradicts a shared budget: set it on the cache that the budget came from",
+            setting.name
+        ))),
+        None => Ok(budget.clone()),
+    }
+}
+
+impl Settings {
+    /// Makes each value from the environment give way to one of `code`'s that it contradicts.
+    fn let_code_win(&mut self, code: &Self) {
+        let reconcile =
+            |soft: &mut Option<usize>, hard: &mut Option<usize>, in_code: (bool, bool)| {
+                if soft.zip(*hard).is_some_and(|(soft, hard)| contradicts(soft, hard)) {
+                    match in_code {
+                        (true, false) => *hard = *soft,
+                        (false, true) => *soft = *hard,
+                        _ => {}
+                    }
+                }
+            };
+        reconcile(
+            &mut self.max_bytes,
+            &mut self.hard_max_bytes,
+            (code.max_bytes.is_some(), code.hard_max_bytes.is_some()),
+        );
+        reconcile(
+            &mut self.max_regions,
+            &mut self.hard_max_regions,
+            (code.max_regions.is_some(), code.hard_max_regions.is_some()),
+        );
+        match (code.reaper, code.idle_timeout) {
+            (Some(false), None) => self.idle_timeout = None,
+            (None, Some(Some(timeout))) if !timeout.is_zero() => self.reaper = None,
+            _ => {}
+        }
+    }
+
+    fn limits(&self) -> Result<Limits, Cause> {
+        let hard = Amount { bytes: self.hard_max_bytes(), regions: self.hard_max_regions() };
+        check_pair("max_bytes", self.max_bytes, hard.bytes)?;
+        check_pair("max_regions", self.max_regions, hard.regions)?;
+        Ok(Limits {
+            soft: Amount {
+                bytes: self.max_bytes().min(hard.bytes),
+                regions: self.max_regions().min(hard.regions),
+            },
+            hard,
+            idle_regions: self.max_idle_regions(),
+            idle_timeout: self.idle_timeout().filter(|timeout| !timeout.is_zero()),
+        })
+    }
+}
+
+/// An unlimited soft limit just leaves it to the hard one.
+fn contradicts(soft: usize, hard: usize) -> bool {
+    soft > hard && soft != usize::MAX
+}
+
+fn check_pair(name: &str, soft: Option<usize>, hard: usize) -> Result<(), Cause> {
+    let message = match soft {
+        _ if hard == 0 => {
+            format!("hard_{name}=0 would refuse every request; for no limit say \"unlimited\"")
+        }
+        Some(soft) if contradicts(soft, hard) => {
+            format!("{name}={soft} contradicts hard_{name}={hard}: it must not be larger")
+        }
+        _ => return Ok(()),
+    };
+    Err(Cause::Setting(message))
+}

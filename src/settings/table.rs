@@ -1,0 +1,105 @@
+//! The builder, and the one declaration of each setting.
+//!
+//! A row gives its method, its name for `set`, its variable, its MCA parameter, and its row in the
+//! manual, which `make generated` rewrites.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::declare::{Setting, settings};
+use super::parse::{BYTES, COUNT, MONITOR, SWITCH, TIMEOUT};
+use crate::error::Cause;
+use crate::{Budget, DeviceMemory, Error, Monitor, os};
+
+settings! {
+    leave_pinned(on: bool) in Cache, SWITCH, "on",
+        "Keep idle registrations. When off, only requests that overlap in time share one.";
+
+    /// The default is the least of half the available memory, half the control group's limit and,
+    /// unless the process is exempt from it, seven eighths of the memlock limit.
+    max_bytes(bytes: usize) in Budget, BYTES, { os::default_max_bytes() },
+        "Evict idle registrations to keep at most this much host memory registered. If all are held, \
+         register without caching.";
+
+    max_regions(regions: usize) in Budget, COUNT, "unlimited",
+        "Evict idle registrations to keep at most this many. If all are held, register without caching.";
+
+    max_idle_regions(regions: usize) in Budget, COUNT, "unlimited",
+        "Keep at most this many idle registrations.";
+
+    hard_max_bytes(bytes: usize) in Budget, BYTES, "unlimited",
+        "Refuse a request rather than register more host memory than this, even with concurrent misses.";
+
+    hard_max_regions(regions: usize) in Budget, COUNT, "unlimited",
+        "Refuse a request rather than have more registrations than this, even with concurrent misses.";
+
+    /// `None` and zero turn it off.
+    idle_timeout(timeout: Option<Duration>) in Budget, TIMEOUT, "off",
+        "Have the reaper deregister what has been idle this long, or about a quarter longer.";
+
+    merge(on: bool) in Cache, SWITCH, "on",
+        "Join a request with the cached registrations that it overlaps, up to four times its own size.";
+
+    cache_shared_mappings(on: bool) in Cache, SWITCH, "off",
+        "Also cache file-backed and shared memory, whose pages truncation can replace unseen.";
+
+    monitor(monitor: Monitor) in Cache, MONITOR, "auto",
+        "How to notice that pages were replaced.";
+
+    /// Turn it off for a registrar that must not be called from another thread.
+    reaper(on: bool) in Cache, SWITCH, "on",
+        "Have a thread deregister dead entries when no call does. It sleeps while there are none.";
+
+    print_stats(on: bool) in Cache, SWITCH, "off",
+        "Print the statistics on stderr when the cache closes.";
+}
+
+/// Configures a [`Cache`](crate::Cache).
+///
+/// A setting that code leaves alone is read from the variable `PINCACHE_<NAME>` when the cache is
+/// built, and else has its default. For a limit, `usize::MAX` means unlimited.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    pub(super) settings: Settings,
+    pub(super) budget: Option<Budget>,
+    pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
+}
+
+impl Builder {
+    /// Joins the budget of another cache. The limits and the idle timeout are then that cache's, and
+    /// setting one here is an error.
+    pub fn budget(mut self, budget: &Budget) -> Self {
+        self.budget = Some(budget.clone());
+        self
+    }
+
+    /// Lets the cache tell device memory from host memory. Without this, all is taken for host memory.
+    pub fn device_memory(mut self, devices: impl DeviceMemory) -> Self {
+        self.devices = Some(Arc::new(devices));
+        self
+    }
+
+    /// Sets a setting from text, under the name of its method. [`Setting::all`] lists them.
+    ///
+    /// ```
+    /// let mut builder = pincache::Cache::builder();
+    /// builder.set("max_bytes", "1.5 GiB")?;
+    /// builder.set("idle_timeout", "off")?;
+    /// assert!(builder.set("merge", "maybe").is_err());
+    /// # Ok::<(), pincache::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The name is unknown or the value is bad. The builder is then unchanged.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        Ok(self.settings.set(name, value).map_err(Cause::Setting)?)
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,123 @@
+//! A hold on an entry: how a hit takes one, and the release path.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Store;
+use super::outcome::Outcome;
+use crate::entry::hazard::{HazardRecord, HazardSlot};
+use crate::entry::state::Snapshot;
+use crate::entry::{Candidate, Entry, EntryPtr, Reference};
+use crate::monitor::FastPathCheck;
+
+/// Tells a raw hold that points to its entry from one that points to its slot.
+const REFERENCE_TAG: usize = 1;
+
+/// Keeps an entry registered, and its store alive, until it is dropped.
+pub(crate) struct Hold {
+    entry: EntryPtr,
+    /// `None` for a reference.
+    slot: Option<NonNull<HazardSlot>>,
+}
+
+// SAFETY: any thread may empty a slot (entry rule 7), and `&Hold` only reads the entry.
+unsafe impl Send for Hold {}
+// SAFETY: as above.
+unsafe impl Sync for Hold {}
+
+impl From<Reference> for Hold {
+    #[inline(always)]
+    fn from(reference: Reference) -> Self {
+        Self { entry: reference.into_ptr(), slot: None }
+    }
+}
+
+impl Hold {
+    /// Holds `entry` as it was `seen`: in a slot of `record` if one is free, or else by reference.
+    /// A refusal leaves no trace. Generations wrap around, so check the descriptor again.
+    ///
+    /// # Safety
+    /// `record` is this thread's in the entry's store, and `seen` is a reading of the entry that takes
+    /// hazards.
+    #[inline(always)]
+    pub(crate) unsafe fn acquire(
+        record: &HazardRecord,
+        entry: Candidate<'_>,
+        seen: Snapshot,
+    ) -> Option<Self> {
+        let Some(slot) = record.free_slot(entry.ptr()) else {
+            return Reference::acquire(entry, seen).map(Self::from);
+        };
+        // SAFETY: the caller's promise. A slot that a scan has promoted owns a reference.
+        unsafe {
+            slot.as_ref().fill(entry, seen);
+            if entry.state.confirm_hazard(seen, record.group) {
+                return Some(Self { entry: entry.ptr(), slot: Some(slot) });
+            }
+            // If a scan has taken this for a hold, others have acted on that, so it is one. The entry
+            // was valid when it was seen, which was after the request began.
+            slot.as_ref().empty().then(|| Reference::from_ptr(entry.ptr()).into())
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn entry(&self) -> Entry<'_> {
+        // SAFETY: a held entry is not condemned, and so stays in its tree.
+        unsafe { self.entry.as_ref() }
+    }
+
+    /// Retires the entry, and lets go. See [`Arbiter::revoke`](super::Arbiter::revoke).
+    pub(crate) fn revoke(self, outcome: Arc<Outcome>) -> FastPathCheck {
+        Store::of(self.entry()).budget.revoke(self.entry(), outcome)
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_raw(self) -> NonNull<()> {
+        let hold = ManuallyDrop::new(self);
+        match hold.slot {
+            Some(slot) => slot.cast(),
+            None => hold.entry.as_raw().map_addr(|addr| addr | REFERENCE_TAG),
+        }
+    }
+
+    /// # Safety
+    /// `raw` came from [`Self::into_raw`], and only one hold that is made from it is dropped.
+    #[inline(always)]
+    pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> Self {
+        let slot = (raw.addr().get() & REFERENCE_TAG == 0).then_some(raw.cast::<HazardSlot>());
+        let entry = match slot {
+            // SAFETY: the hold keeps its slot alive.
+            Some(slot) => unsafe { slot.as_ref() }.entry(),
+            None => EntryPtr::from_raw(raw.as_ptr().map_addr(|addr| addr & !REFERENCE_TAG)),
+        };
+        // SAFETY: either way this is the held entry, which is not null.
+        Self { entry: unsafe { entry.unwrap_unchecked() }, slot }
+    }
+}
+
+impl Drop for Hold {
+    /// Once the hold is gone the store may be too, so letting go is the last step of each branch.
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the hold keeps its record alive until the slot is empty. It owns a reference if it
+        // has no slot, or a promoted one.
+        unsafe {
+            if let Some(slot) = self.slot {
+                HazardRecord::around(slot).clock.stamp(&self.entry());
+                if !slot.as_ref().empty() {
+                    return;
+                }
+            }
+            release(Reference::from_ptr(self.entry));
+        }
+    }
+}
+
+#[inline(never)]
+fn release(reference: Reference) {
+    Store::of(reference.entry()).hazards.clock.stamp(&reference.entry());
+    if let Err(last) = reference.try_release() {
+        Store::of(last.entry()).budget.clone().release(last);
+    }
+}

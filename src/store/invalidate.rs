@@ -1,0 +1,60 @@
+//! The invalidation path. It only marks entries, and leaves them on the GC stack for an ordinary call
+//! or the reaper to deregister.
+//!
+//! Async-signal-safe, all of it.
+
+use super::Store;
+use crate::Region;
+use crate::entry::Entry;
+use crate::monitor::{Change, Listener};
+
+impl Listener for Store {
+    fn pages_replaced(&self, region: Region, change: Change) {
+        self.invalidate_where(region, change, |_| true);
+    }
+}
+
+impl Store {
+    pub(crate) fn invalidate_where(
+        &self,
+        region: Region,
+        change: Change,
+        affected: impl Fn(Entry<'_>) -> bool,
+    ) {
+        let mut discarded = false;
+        let guard = self.tree.read();
+        guard.view().for_each_overlapping(region, |entry| {
+            if !affected(entry) {
+                return;
+            }
+            let mut before = entry.state.load();
+            let was_valid = !before.is_invalid();
+            let mut mark = || {
+                before = entry.state.invalidate(before, change);
+                !before.is_invalid()
+            };
+            if was_valid {
+                // SAFETY: one thread sets `INVALID`, and it stays set (entry rule 5).
+                unsafe { guard.discard(entry, mark) };
+            } else {
+                mark();
+            }
+
+            if let Some(tracker) = entry.tracker(before) {
+                tracker.note(region, change);
+            }
+            if !before.is_invalid() {
+                self.counters.invalidations.bump_shared();
+                discarded = true;
+            }
+            let newly_gone = change.is_loss() && !before.is_gone() && !before.is_pending();
+            if newly_gone && self.seems_in_use(entry) {
+                self.counters.held_unmaps.bump_shared();
+            }
+        });
+        drop(guard);
+        if discarded {
+            self.doorbell.ring();
+        }
+    }
+}

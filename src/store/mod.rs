@@ -1,0 +1,100 @@
+//! A cache's *store*: its entries, and all that holders, hooks and the budget need to act on them.
+//!
+//! It can outlive the [`Cache`](crate::Cache). Its budget keeps it until the cache is closed and the
+//! last entry is deregistered, so whoever has a protected entry may use that entry's store.
+
+pub(crate) mod callback;
+pub(crate) mod hold;
+mod invalidate;
+pub(crate) mod outcome;
+#[cfg(feature = "key-table")]
+pub(crate) mod weak;
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use crossbeam_utils::CachePadded;
+
+use self::callback::Backend;
+use self::outcome::Outcome;
+use crate::doorbell::Doorbell;
+use crate::entry::clock::Clock;
+use crate::entry::hazard::HazardRecords;
+use crate::entry::{Entry, EntryPtr, Reference, Registered};
+use crate::monitor::FastPathCheck;
+use crate::stats::Counters;
+use crate::sync::Counter;
+use crate::tree::Tree;
+
+/// What a store needs of its budget: the steps that take the lock to decide an entry's fate. In a
+/// forked child they do nothing.
+///
+/// A step that gives up the caller's protection may free the store, and the store's `Arc` with it. So
+/// those take one of their own.
+pub(crate) trait Arbiter: Send + Sync {
+    /// The result tells whether this is a forked child, in which `outcome` is never announced.
+    fn revoke(&self, entry: Entry<'_>, outcome: Arc<Outcome>) -> FastPathCheck;
+
+    fn release(self: Arc<Self>, reference: Reference);
+
+    /// # Safety
+    /// The entry's tracker counts a remote access of the caller's, which this ends.
+    #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
+    unsafe fn end_access(self: Arc<Self>, entry: EntryPtr);
+}
+
+/// What misses and hooks write is padded, to keep it off the cache lines that hits read.
+pub(crate) struct Store {
+    pub(crate) tree: Tree<Registered>,
+    pub(crate) hazards: HazardRecords,
+    pub(crate) counters: CachePadded<Counters>,
+    /// Written under the budget's lock.
+    pub(crate) registered_bytes: CachePadded<Counter>,
+    pub(crate) first_failed_deregistration: OnceLock<Arc<io::Error>>,
+    /// Wakes the cache's reaper, if it has one.
+    pub(crate) doorbell: CachePadded<Doorbell>,
+    pub(crate) backend: Arc<dyn Backend>,
+    budget: Arc<dyn Arbiter>,
+    /// Its place among the budget's members.
+    pub(crate) member: usize,
+}
+
+impl Store {
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        budget: Arc<dyn Arbiter>,
+        member: usize,
+        clock: Arc<Clock>,
+    ) -> Self {
+        Self {
+            tree: Tree::new(),
+            hazards: HazardRecords::new(clock),
+            counters: CachePadded::default(),
+            registered_bytes: CachePadded::default(),
+            first_failed_deregistration: OnceLock::new(),
+            doorbell: CachePadded::default(),
+            backend,
+            budget,
+            member,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(entry: Entry<'_>) -> &Self {
+        // SAFETY: outside unit tests only a store's writer makes entries, and the tree is part of it.
+        unsafe { &*entry.owner().cast::<Self>() }
+    }
+
+    /// Whether the entry was held or remotely accessed just now. Async-signal-safe.
+    pub(crate) fn seems_in_use(&self, entry: Entry<'_>) -> bool {
+        let state = entry.state.load();
+        self.hazards.is_held(entry, state, state.groups())
+            || entry.tracker(state).is_some_and(|tracker| tracker.accesses.under_way() > 0)
+    }
+}
+
+impl AsRef<Tree<Registered>> for Store {
+    fn as_ref(&self) -> &Tree<Registered> {
+        &self.tree
+    }
+}

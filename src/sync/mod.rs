@@ -1,0 +1,162 @@
+//! The synchronisation primitives, from `std` or from loom, so that the models run this very code.
+
+pub(crate) mod seq_cst;
+
+#[cfg(pincache_loom)]
+use loom as runtime;
+#[cfg(not(pincache_loom))]
+use std as runtime;
+
+pub(crate) use runtime::sync::atomic::{
+    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize,
+};
+pub(crate) use runtime::sync::{Condvar, Mutex, MutexGuard};
+pub(crate) use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
+
+use std::sync::PoisonError;
+
+/// Picks a size. Under loom it is tiny, so that overflow and recycling happen within a few steps.
+pub(crate) const fn size(real: usize, modelled: usize) -> usize {
+    if cfg!(pincache_loom) { modelled } else { real }
+}
+
+/// No user code runs under our locks, so poison carries no information.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits for a thread that is a few instructions from done, but may have been preempted.
+pub(crate) fn wait_until(done: impl Fn() -> bool) {
+    poll(usize::MAX, done);
+}
+
+/// Asks up to `rounds` times, and tells whether `done` came true.
+///
+/// It spins, then yields, then sleeps: yielding alone would starve a thread of lower priority.
+pub(crate) fn poll(rounds: usize, mut done: impl FnMut() -> bool) -> bool {
+    for round in 0..rounds {
+        match round {
+            _ if done() => return true,
+            _ if cfg!(pincache_loom) => runtime::thread::yield_now(),
+            0..16 => (0..16).for_each(|_| std::hint::spin_loop()),
+            16..32 => std::thread::yield_now(),
+            _ => std::thread::sleep(std::time::Duration::from_micros(20)),
+        }
+    }
+    false
+}
+
+/// `len` words of zero, or `None` if there is no memory. Their pages cost nothing until written.
+pub(crate) fn zeroed_words(len: usize) -> Option<Box<[AtomicU64]>> {
+    if cfg!(pincache_loom) || len == 0 {
+        return Some((0..len).map(|_| AtomicU64::new(0)).collect());
+    }
+    let layout = std::alloc::Layout::array::<AtomicU64>(len).ok()?;
+    // SAFETY: the layout is that of the slice and is not empty, and zero is an `AtomicU64`.
+    unsafe {
+        let words = std::ptr::NonNull::new(std::alloc::alloc_zeroed(layout))?;
+        Some(Box::from_raw(std::ptr::slice_from_raw_parts_mut(words.as_ptr().cast(), len)))
+    }
+}
+
+/// An `UnsafeCell` for a field that threads take turns with. Loom checks that they really do.
+pub(crate) struct SharedCell<T>(runtime::cell::UnsafeCell<T>);
+
+// SAFETY: the callers of `get` and `set` order each write with all other accesses.
+unsafe impl<T: Send> Sync for SharedCell<T> {}
+
+impl<T: Copy + Default> Default for SharedCell<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T: Copy> SharedCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(runtime::cell::UnsafeCell::new(value))
+    }
+
+    /// For reading.
+    #[inline(always)]
+    pub(crate) fn as_ptr(&self) -> *const T {
+        #[cfg(pincache_loom)]
+        return self.0.with(|value| value);
+        #[cfg(not(pincache_loom))]
+        return self.0.get();
+    }
+
+    /// # Safety
+    /// No other thread is writing the cell.
+    #[inline(always)]
+    pub(crate) unsafe fn get(&self) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { *self.as_ptr() }
+    }
+
+    /// # Safety
+    /// No other thread is using the cell.
+    #[inline(always)]
+    pub(crate) unsafe fn set(&self, value: T) {
+        #[cfg(pincache_loom)]
+        let place = self.0.with_mut(|place| place);
+        #[cfg(not(pincache_loom))]
+        let place = self.0.get();
+        // SAFETY: the caller's promise.
+        unsafe { *place = value }
+    }
+}
+
+/// A statistic or a hint. It orders nothing, so loom need not explore it. Async-signal-safe.
+#[derive(Default)]
+pub(crate) struct Counter(std::sync::atomic::AtomicU64);
+
+impl Counter {
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    /// Counts one. It spares the locked instruction, so concurrent writers would lose counts.
+    #[inline(always)]
+    pub(crate) fn bump(&self) {
+        self.set(self.get() + 1);
+    }
+
+    /// Counts one, on any thread.
+    pub(crate) fn bump_shared(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+/// A small value that is read without a lock and orders nothing else, so loom need not explore it.
+///
+/// For a type that fits no machine word, `atomic` would fall back to a table of spin locks, which a
+/// forked child could inherit locked. Such a type does not compile here.
+pub(crate) struct Typed<T>(atomic::Atomic<T>);
+
+// Each change is one atomic step, so no panic leaves it half made.
+impl<T> std::panic::RefUnwindSafe for Typed<T> {}
+
+impl<T: bytemuck::NoUninit + Default> Default for Typed<T> {
+    fn default() -> Self {
+        const { assert!(atomic::Atomic::<T>::is_lock_free()) };
+        Self(atomic::Atomic::new(T::default()))
+    }
+}
+
+impl<T: bytemuck::NoUninit> Typed<T> {
+    pub(crate) fn get(&self) -> T {
+        self.0.load(Relaxed)
+    }
+
+    /// Applies `change` atomically, and returns the value before.
+    pub(crate) fn update(&self, change: impl Fn(T) -> T) -> T {
+        let (Ok(before) | Err(before)) =
+            self.0.fetch_update(Relaxed, Relaxed, |value| Some(change(value)));
+        before
+    }
+}

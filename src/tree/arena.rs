@@ -1,0 +1,87 @@
+//! The memory of a tree's items or nodes. It only grows, and is freed all at once.
+
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+
+use crate::Region;
+use crate::os::{self, HUGE_PAGE};
+
+/// From this size on a hit mostly waits for the TLB, and half an unused huge page is a small waste.
+const HUGE_PAGES_FROM: usize = 16 << 20;
+/// Page faults are a fifth of a miss in a growing cache, and cost less in bulk.
+const POPULATED_AT_ONCE: usize = 64 << 10;
+
+pub(super) struct Arena<T> {
+    blocks: Vec<(NonNull<T>, Layout)>,
+    len: usize,
+    room_in_last_block: usize,
+}
+
+// SAFETY: it owns its blocks and their values.
+unsafe impl<T: Send> Send for Arena<T> {}
+
+impl<T> Default for Arena<T> {
+    fn default() -> Self {
+        Self { blocks: Vec::new(), len: 0, room_in_last_block: 0 }
+    }
+}
+
+impl<T> Arena<T> {
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Keeps `value` at one address until the arena is dropped.
+    pub(super) fn keep(&mut self, value: T) -> NonNull<T> {
+        const { assert!(size_of::<T>() > 0 && size_of::<T>() <= POPULATED_AT_ONCE) };
+        if self.room_in_last_block == 0 {
+            self.add_block();
+        }
+        let (block, layout) = self.blocks[self.blocks.len() - 1];
+        let index = layout.size() / size_of::<T>() - self.room_in_last_block;
+        let at_once = POPULATED_AT_ONCE / size_of::<T>();
+        if layout.size() >= POPULATED_AT_ONCE && index.is_multiple_of(at_once) {
+            let addr = block.addr().get() + index * size_of::<T>();
+            os::populate(Region::new(addr, at_once.min(self.room_in_last_block) * size_of::<T>()));
+        }
+        self.room_in_last_block -= 1;
+        self.len += 1;
+        // SAFETY: the place is inside the block, aligned, and given out once.
+        unsafe {
+            block.add(index).write(value);
+            block.add(index)
+        }
+    }
+
+    /// Doubles the arena, up to a huge page at a time.
+    #[cold]
+    fn add_block(&mut self) {
+        let bytes = self.len() * size_of::<T>();
+        let huge = bytes >= HUGE_PAGES_FROM;
+        let align = if huge { HUGE_PAGE } else { align_of::<T>() };
+        let layout = Layout::from_size_align(bytes.clamp(size_of::<T>(), HUGE_PAGE), align)
+            .expect("both are in range");
+        // SAFETY: the size is not zero.
+        let block = NonNull::new(unsafe { alloc::alloc(layout) })
+            .unwrap_or_else(|| alloc::handle_alloc_error(layout));
+        if huge {
+            os::prefer_huge_pages(Region::new(block.addr().get(), layout.size()));
+        }
+        self.blocks.push((block.cast(), layout));
+        self.room_in_last_block = layout.size() / size_of::<T>();
+    }
+}
+
+impl<T> Drop for Arena<T> {
+    fn drop(&mut self) {
+        for &(block, layout) in &self.blocks {
+            let values = self.len.min(layout.size() / size_of::<T>());
+            self.len -= values;
+            // SAFETY: blocks are filled in order, and `add_block` allocated it with this layout.
+            unsafe {
+                NonNull::slice_from_raw_parts(block, values).drop_in_place();
+                alloc::dealloc(block.cast().as_ptr(), layout);
+            }
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! The tree's one writer: it links items, unlinks them, and recycles them after a grace period.
+
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::{iter, mem, ptr};
+
+use super::item::{Batch, Candidate, ItemPtr, ItemRef, Payload};
+use super::radix::{Arenas, DEPTH, Node, Tree, class_of, shift_of};
+use super::readers::GracePeriod;
+use super::view::View;
+use crate::Region;
+use crate::sync::{AtomicPtr, Relaxed, Release, size};
+
+/// Looking for a grace period costs a locked instruction, so it waits for this many items.
+const RECYCLE_AFTER: usize = size(32, 1);
+
+/// Items and nodes that are not in the tree. Nodes are empty, and listed by level.
+struct Unlinked<P> {
+    items: Vec<ItemPtr<P>>,
+    nodes: [Vec<*const Node>; DEPTH],
+}
+
+// SAFETY: nodes are `Sync`, and belong to the tree that the writer keeps alive.
+unsafe impl<P: Sync> Send for Unlinked<P> {}
+
+impl<P> Default for Unlinked<P> {
+    fn default() -> Self {
+        Self { items: Vec::new(), nodes: Default::default() }
+    }
+}
+
+impl<P> Unlinked<P> {
+    fn take_from(&mut self, other: &mut Self) {
+        self.items.append(&mut other.items);
+        for (mine, theirs) in iter::zip(&mut self.nodes, &mut other.nodes) {
+            mine.append(theirs);
+        }
+    }
+}
+
+/// The right to change the tree inside an `O`, which must always give the same tree. Its user keeps
+/// it under a lock.
+pub(crate) struct Writer<P: Payload, O = Tree<P>> {
+    owner: Arc<O>,
+    len: usize,
+    free: Unlinked<P>,
+    /// Unlinked since the readers' counts last swapped roles, and before that.
+    newer_limbo: Unlinked<P>,
+    older_limbo: Unlinked<P>,
+}
+
+impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
+    /// # Panics
+    /// If the tree has had a writer before.
+    pub(crate) fn new(owner: Arc<O>) -> Self {
+        assert!(!mem::replace(&mut arenas((*owner).as_ref()).have_writer, true));
+        Self {
+            owner,
+            len: 0,
+            free: Unlinked::default(),
+            newer_limbo: Unlinked::default(),
+            older_limbo: Unlinked::default(),
+        }
+    }
+
+    pub(crate) fn owner(&self) -> &Arc<O> {
+        &self.owner
+    }
+
+    fn tree(&self) -> &Tree<P> {
+        (*self.owner).as_ref()
+    }
+
+    pub(crate) fn view(&self) -> View<'_, P> {
+        // SAFETY: recycling needs `&mut self`.
+        unsafe { View::new(self.tree()) }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// If true, each reader has either left or will see all that has been inserted.
+    pub(crate) fn has_no_readers(&self) -> bool {
+        self.tree().readers.are_absent()
+    }
+
+    /// Takes the items that readers have discarded. Some may have been removed already.
+    pub(crate) fn take_garbage(&self) -> impl Iterator<Item = ItemRef<'_, P>> {
+        // SAFETY: `recycle` empties the stack before it frees anything, and needs `&mut self`.
+        unsafe { self.tree().gc.take() }
+    }
+
+    /// Whether every item that this thread has seen marked as garbage has reached the GC stack.
+    pub(crate) fn garbage_is_complete(&self) -> bool {
+        self.tree().gc.is_complete()
+    }
+
+    /// Links an item for `region`, once `init` has filled its payload in.
+    ///
+    /// # Panics
+    /// If `region` is empty or longer than [`MAX_LEN`](super::MAX_LEN).
+    pub(crate) fn insert(
+        &mut self,
+        region: Region,
+        init: impl FnOnce(ItemRef<'_, P>),
+    ) -> ItemRef<'_, P> {
+        let (class, slot) = place_of(region);
+        // SAFETY: it is this tree's, and only a later call can recycle it.
+        let item = unsafe { self.vacant_item().as_ref() };
+        item.set_region(region);
+        init(item);
+
+        let tree = (*self.owner).as_ref();
+        let mut parent: Option<&Node> = None;
+        let mut link = &tree.roots[class];
+        // SAFETY: the path leads from a root to a leaf, and this is the writer.
+        unsafe {
+            for level in (0..DEPTH).rev() {
+                let node = Node::follow(link).unwrap_or_else(|| {
+                    let spare = self.free.nodes[level].pop();
+                    let node = spare.unwrap_or_else(|| new_node(tree));
+                    link.store(node.cast_mut().cast(), Release);
+                    count_link(tree, class, parent, true);
+                    &*node
+                });
+                parent = Some(node);
+                link = node.link(level, slot);
+            }
+            if chain(link, *item) {
+                count_link(tree, class, parent, true);
+            }
+        }
+        self.len += 1;
+        item
+    }
+
+    /// Unlinks `item`, and the nodes that this leaves empty.
+    ///
+    /// # Safety
+    /// `item` is in this tree. From now on it is used only through read guards and the writer.
+    pub(crate) unsafe fn remove(&mut self, item: ItemPtr<P>) {
+        let tree = (*self.owner).as_ref();
+        self.newer_limbo.items.push(item);
+        self.len -= 1;
+        // SAFETY: the caller's promise. The path leads from a root to a leaf, and this is the writer.
+        unsafe {
+            let (class, slot) = place_of(item.candidate().region());
+            let mut path: [Option<&Node>; DEPTH] = [None; DEPTH];
+            let mut head = &tree.roots[class];
+            for level in (0..DEPTH).rev() {
+                let node = Node::follow(head).expect("a linked item has a path");
+                path[level] = Some(node);
+                head = node.link(level, slot);
+            }
+            if !unchain(head, item.candidate()) {
+                return;
+            }
+            count_link(tree, class, path[0], false);
+            for level in 0..DEPTH {
+                let Some(node) = path[level].filter(|node| node.occupied.get() == 0) else {
+                    break;
+                };
+                let parent = path.get(level + 1).copied().flatten();
+                let link = parent.map_or(&tree.roots[class], |parent| parent.link(level + 1, slot));
+                link.store(ptr::null_mut(), Release);
+                count_link(tree, class, parent, false);
+                self.newer_limbo.nodes[level].push(node);
+            }
+        }
+    }
+
+    /// Frees for reuse what no reader can reach any more, if there is enough of it.
+    ///
+    /// A reader that has left may have discarded one of those items, so the GC stack is emptied
+    /// first, into `collect`.
+    pub(crate) fn recycle(&mut self, collect: impl FnMut(ItemRef<'_, P>)) {
+        if self.newer_limbo.items.len() < RECYCLE_AFTER {
+            return;
+        }
+        match self.tree().readers.advance() {
+            GracePeriod::Complete => self.older_limbo.take_from(&mut self.newer_limbo),
+            GracePeriod::Advanced => {}
+            GracePeriod::Pending => return,
+        }
+        self.take_garbage().for_each(collect);
+        for item in &self.older_limbo.items {
+            // SAFETY: it is this tree's, and was removed a grace period ago.
+            unsafe { P::clear(item.candidate().cold()) };
+        }
+        self.free.take_from(&mut self.older_limbo);
+        mem::swap(&mut self.older_limbo, &mut self.newer_limbo);
+    }
+
+    fn vacant_item(&mut self) -> ItemPtr<P> {
+        loop {
+            if let Some(item) = self.free.items.pop() {
+                return item;
+            }
+            self.add_batch();
+        }
+    }
+
+    #[cold]
+    fn add_batch(&mut self) {
+        let batch = Batch::vacant(Arc::as_ptr(&self.owner).cast());
+        let batch = arenas(self.tree()).batches.keep(batch);
+        // SAFETY: the arena has just returned it.
+        self.free.items.extend(unsafe { Batch::items(batch) }.rev());
+    }
+}
+
+fn arenas<P: Payload>(tree: &Tree<P>) -> MutexGuard<'_, Arenas<P>> {
+    tree.memory.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cold]
+fn new_node<P: Payload>(tree: &Tree<P>) -> *const Node {
+    arenas(tree).nodes.keep(Node::new()).as_ptr()
+}
+
+fn place_of(region: Region) -> (usize, usize) {
+    let class = class_of(region.len());
+    (class, region.addr() >> shift_of(class))
+}
+
+/// Accounts for a link that was set or cleared in `node`, or in the root if there is no node.
+///
+/// # Safety
+/// The caller is the writer.
+unsafe fn count_link<P: Payload>(tree: &Tree<P>, class: usize, node: Option<&Node>, set: bool) {
+    let Some(Node { occupied, .. }) = node else {
+        return tree.classes.store(tree.classes.load(Relaxed) ^ (1 << class), Release);
+    };
+    // SAFETY: the count belongs to the writer.
+    unsafe { occupied.set(if set { occupied.get() + 1 } else { occupied.get() - 1 }) };
+}
+
+/// Puts `item` first in the chain at `head`, and tells whether that was empty.
+///
+/// # Safety
+/// The caller is the writer, and `head` is a link of a leaf.
+unsafe fn chain<P: Payload>(head: &AtomicPtr<()>, item: Candidate<'_, P>) -> bool {
+    let first = head.load(Relaxed);
+    // Release on both: a reader with an old pointer to `item` can arrive at `first` this way.
+    item.links().next_in_chain.store(first, Release);
+    head.store(item.ptr().as_raw().as_ptr(), Release);
+    // SAFETY: the backward links belong to the writer, and `first` is null or an item.
+    unsafe {
+        item.links().previous_in_chain.set(None);
+        if let Some(first) = ItemPtr::<P>::from_raw(first) {
+            first.candidate().links().previous_in_chain.set(Some(item.ptr()));
+        }
+    }
+    first.is_null()
+}
+
+/// Takes `item` out of the chain at `head`, and tells whether that is now empty. The item keeps its
+/// own link, for a reader that is standing on it.
+///
+/// # Safety
+/// The caller is the writer, and `item` is in that chain.
+unsafe fn unchain<P: Payload>(head: &AtomicPtr<()>, item: Candidate<'_, P>) -> bool {
+    let next = item.links().next_in_chain.load(Relaxed);
+    // SAFETY: the backward links belong to the writer, and both neighbours are items.
+    unsafe {
+        let before = item.links().previous_in_chain.get();
+        if let Some(after) = ItemPtr::<P>::from_raw(next) {
+            after.candidate().links().previous_in_chain.set(before);
+        }
+        let link = before.map_or(head, |before| &before.candidate().links().next_in_chain);
+        link.store(next, Release);
+        before.is_none() && next.is_null()
+    }
+}
