@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use loom::sync::atomic::AtomicBool;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use pincache::Region;
-use pincache::model::{Event, Kernel, Kind, Mapping};
+use pincache::model::{Event, Kernel, Kind, Mapping, Patches};
 
 const BASE: usize = 0x10_0000;
 const PAGE: usize = 4096;
@@ -195,7 +195,9 @@ impl Kernel for Memory {
     fn has_unread_event(&self) -> Option<bool> {
         Some(self.lock().unread.is_some())
     }
+}
 
+impl Patches for Memory {
     fn hooks_are_intact(&self) -> bool {
         !self.0.patched.get().is_some_and(|patched| patched.load(Relaxed))
     }

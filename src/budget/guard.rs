@@ -137,13 +137,14 @@ impl<'a> BudgetGuard<'a> {
     }
 
     /// Deregisters all that this thread has condemned.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deregister_pending(&mut self) {
         while self.state().registry.has_condemned() {
             self.deregister_batch();
         }
     }
 
+    #[inline(never)]
     fn deregister_batch(&mut self) {
         let inner = self.inner();
         let mut batch = inner.state.registry.take_condemned();

@@ -43,7 +43,7 @@ impl Engine {
         };
         let wanted = Wanted { asked, descriptor, lifetime };
 
-        let budget = &mut self.budget.lock().ok_or(Cause::Forked)?;
+        let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
         self.prepare(budget)?;
         let mut neighbours = Vec::new();
         if mode == Mode::Cached && lifetime != Lifetime::Private {
@@ -104,8 +104,10 @@ impl Engine {
         budget: &mut BudgetGuard<'_>,
         wanted: Wanted,
     ) -> Result<Reference, Error> {
-        let new = budget.state().publish(&self.store, wanted.descriptor, wanted.lifetime);
-        self.admit(budget, new.ok_or(Cause::Closed)?, wanted, Effort::Insist)
+        match budget.state().publish(&self.store, wanted.descriptor, wanted.lifetime) {
+            Some(new) => self.admit(budget, new, wanted, Effort::Insist),
+            None => Err(Cause::Closed.into()),
+        }
     }
 
     /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.

@@ -1,6 +1,6 @@
 //! What the monitors need from the system.
 
-use super::fast_path::PatchCanary;
+use super::patches::Patches;
 use crate::Region;
 
 /// The kinds of mapping that differ in how their pages can be replaced.
@@ -43,7 +43,7 @@ pub enum Event {
 }
 
 /// The system calls behind the monitors. Async-signal-safe, all but `may_watch_more`.
-pub trait Kernel: Send + Sync + 'static {
+pub trait Kernel: Patches + Send + Sync + 'static {
     /// The mapping that contains `addr`, if there is one and the system tells.
     fn mapping_at(&self, addr: usize) -> Option<Mapping>;
 
@@ -67,13 +67,5 @@ pub trait Kernel: Send + Sync + 'static {
     /// that, userfaultfd is sound only together with the hooks.
     fn counts_events(&self) -> bool {
         true
-    }
-
-    /// Whether no other library has patched a function that we hook.
-    fn hooks_are_intact(&self) -> bool;
-
-    /// The two hooked functions that each hit checks.
-    fn canaries(&self) -> [PatchCanary; 2] {
-        [PatchCanary::none(); 2]
     }
 }

@@ -10,6 +10,7 @@
 
 mod client;
 mod fast_path;
+mod health;
 pub(crate) mod kernel;
 #[cfg(not(pincache_loom))]
 mod linux;
@@ -17,6 +18,7 @@ mod listeners;
 #[cfg(pincache_loom)]
 pub(crate) mod modelled;
 pub(crate) mod observer;
+pub(crate) mod patches;
 mod recent;
 mod rung;
 mod status;

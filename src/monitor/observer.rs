@@ -4,7 +4,7 @@
 
 use super::kernel::{Event, Kernel};
 use super::listeners::{Change, Listeners};
-use super::status::{HOOKS, Status, USERFAULTFD};
+use super::status::{Status, USERFAULTFD};
 use super::vma_cache::VmaCache;
 use crate::Region;
 use crate::sync::{Counter, poll};
@@ -197,22 +197,5 @@ impl<K: Kernel> Observer<K> {
         // In this order: an event that has been read is either handled, or has the reader's flag up.
         self.status.wait_for_reader();
         unread == Some(false)
-    }
-
-    /// The monitors that work now. This is where another library's patch is noticed.
-    pub(super) fn working(&self) -> u64 {
-        if self.status.has(HOOKS) && !self.kernel.hooks_are_intact() {
-            self.lose(HOOKS);
-        }
-        self.status.load() & (HOOKS | USERFAULTFD)
-    }
-
-    /// Drops everything, since calls may have gone unseen, and only then lets others see the lower rung.
-    #[cold]
-    pub(super) fn lose(&self, monitor: u64) {
-        self.report_unmapped(Region::EVERYTHING, Change::Possible);
-        self.status.clear(monitor);
-        // Again, for a miss that still went by the higher rung in deciding what it may cache.
-        self.report_unmapped(Region::EVERYTHING, Change::Possible);
     }
 }

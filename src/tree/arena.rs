@@ -31,8 +31,11 @@ impl<T> Arena<T> {
         self.len
     }
 
-    /// Keeps `value` at one address until the arena is dropped.
-    pub(super) fn keep(&mut self, value: T) -> NonNull<T> {
+    /// Makes a value that stays at its address until the arena is dropped.
+    ///
+    /// # Safety
+    /// `init` writes a whole `T` to the place that it is given.
+    pub(super) unsafe fn make(&mut self, init: impl FnOnce(NonNull<T>)) -> NonNull<T> {
         const { assert!(size_of::<T>() > 0 && size_of::<T>() <= POPULATED_AT_ONCE) };
         if self.room_in_last_block == 0 {
             self.add_block();
@@ -44,13 +47,12 @@ impl<T> Arena<T> {
             let addr = block.addr().get() + index * size_of::<T>();
             os::populate(Region::new(addr, at_once.min(self.room_in_last_block) * size_of::<T>()));
         }
+        // SAFETY: the place is inside the block, aligned, and given out once.
+        let place = unsafe { block.add(index) };
+        init(place);
         self.room_in_last_block -= 1;
         self.len += 1;
-        // SAFETY: the place is inside the block, aligned, and given out once.
-        unsafe {
-            block.add(index).write(value);
-            block.add(index)
-        }
+        place
     }
 
     /// Doubles the arena, up to a huge page at a time.

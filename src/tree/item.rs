@@ -11,7 +11,6 @@
 //!
 //! Async-signal-safe, all of it.
 
-use std::array;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
@@ -71,20 +70,28 @@ pub(super) struct Batch<P: Payload> {
 const BATCH_LEN: usize = size(127, 1);
 
 impl<P: Payload> Batch<P> {
-    pub(super) fn vacant(owner: *const ()) -> Self {
+    /// Makes a batch of vacant items in place, since it is too large for a small stack.
+    ///
+    /// # Safety
+    /// `batch` is writable.
+    pub(super) unsafe fn init(batch: NonNull<Self>, owner: *const ()) {
         // An item finds its batch by rounding its address down.
         const { assert!(size_of::<[Item<P>; BATCH_LEN]>() <= align_of::<Self>()) };
         const { assert!(align_of::<Item<P>>() == ITEM_ALIGN) };
-        Self {
-            items: array::from_fn(|_| Item::default()),
-            owner: owner.expose_provenance(),
-            warm: array::from_fn(|_| P::Warm::default()),
-            links: array::from_fn(|_| Links {
-                next_in_chain: AtomicPtr::new(ptr::null_mut()),
-                previous_in_chain: SharedCell::new(None),
-                next_in_gc: SharedCell::new(None),
-                cold: P::Cold::default(),
-            }),
+        let batch = batch.as_ptr();
+        // SAFETY: the caller's promise.
+        unsafe {
+            (&raw mut (*batch).owner).write(owner.expose_provenance());
+            for index in 0..BATCH_LEN {
+                (&raw mut (*batch).items[index]).write(Item::default());
+                (&raw mut (*batch).warm[index]).write(P::Warm::default());
+                (&raw mut (*batch).links[index]).write(Links {
+                    next_in_chain: AtomicPtr::new(ptr::null_mut()),
+                    previous_in_chain: SharedCell::new(None),
+                    next_in_gc: SharedCell::new(None),
+                    cold: P::Cold::default(),
+                });
+            }
         }
     }
 

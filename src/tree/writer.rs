@@ -202,10 +202,12 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
 
     #[cold]
     fn add_batch(&mut self) {
-        let batch = Batch::vacant(Arc::as_ptr(&self.owner).cast());
-        let batch = arenas(self.tree()).batches.keep(batch);
-        // SAFETY: the arena has just returned it.
-        self.free.items.extend(unsafe { Batch::items(batch) }.rev());
+        let owner = Arc::as_ptr(&self.owner).cast();
+        // SAFETY: `init` makes a whole batch in the arena's place.
+        unsafe {
+            let batch = arenas(self.tree()).batches.make(|place| Batch::<P>::init(place, owner));
+            self.free.items.extend(Batch::items(batch).rev());
+        }
     }
 }
 
@@ -215,7 +217,8 @@ fn arenas<P: Payload>(tree: &Tree<P>) -> MutexGuard<'_, Arenas<P>> {
 
 #[cold]
 fn new_node<P: Payload>(tree: &Tree<P>) -> *const Node {
-    arenas(tree).nodes.keep(Node::new()).as_ptr()
+    // SAFETY: it writes a whole node.
+    unsafe { arenas(tree).nodes.make(|place| place.write(Node::new())) }.as_ptr()
 }
 
 fn place_of(region: Region) -> (usize, usize) {

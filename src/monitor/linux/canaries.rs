@@ -3,7 +3,9 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::*};
 
+use super::system::Linux;
 use crate::monitor::fast_path::PatchCanary;
+use crate::monitor::patches::Patches;
 
 static CANARIES: AtomicPtr<Vec<PatchCanary>> = AtomicPtr::new(ptr::null_mut());
 
@@ -15,4 +17,14 @@ pub(super) fn all() -> &'static [PatchCanary] {
 
 pub(super) fn publish(canaries: Vec<PatchCanary>) {
     CANARIES.store(Box::into_raw(Box::new(canaries)), Release);
+}
+
+impl Patches for Linux {
+    fn hooks_are_intact(&self) -> bool {
+        all().iter().fold(0, |changed, canary| changed | canary.difference()) == 0
+    }
+
+    fn canaries(&self) -> [PatchCanary; 2] {
+        all().first_chunk().copied().unwrap_or([PatchCanary::none(); 2])
+    }
 }

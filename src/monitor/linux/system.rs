@@ -2,11 +2,9 @@
 
 use std::sync::OnceLock;
 
-use super::canaries;
 use super::maps::{self, Maps};
 use super::userfaultfd::Userfaultfd;
 use crate::Region;
-use crate::monitor::fast_path::PatchCanary;
 use crate::monitor::kernel::{Kernel, Mapping};
 use crate::os::raw;
 use crate::sync::Typed;
@@ -74,13 +72,5 @@ impl Kernel for Linux {
 
     fn counts_events(&self) -> bool {
         self.userfaultfd.get().is_some_and(|userfaultfd| userfaultfd.counts_events)
-    }
-
-    fn hooks_are_intact(&self) -> bool {
-        canaries::all().iter().fold(0, |changed, canary| changed | canary.difference()) == 0
-    }
-
-    fn canaries(&self) -> [PatchCanary; 2] {
-        canaries::all().first_chunk().copied().unwrap_or([PatchCanary::none(); 2])
     }
 }
