@@ -49,7 +49,7 @@ impl<K: Kernel> MonitorClient<K> {
         Self { observer, monitors, cache_shared_mappings, reason, distrusted }
     }
 
-    /// It first checks whether another library has patched libc. Async-signal-safe.
+    /// It first checks whether another library has patched libc.
     fn active(&self) -> ActiveMonitors {
         self.active_among(self.observer.working())
     }
@@ -186,7 +186,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
     /// Without hooks, `SHM_REMAP` ends a watch unseen. The program may say so before it happens,
     /// and a neighbour's miss may record the mapping again in between. So misses there always query.
     fn distrust(&self, region: Region) {
-        if !self.active().hooks {
+        if !self.active_among(self.observer.status.load()).hooks {
             self.observer.vmas.invalidate(region);
             self.distrusted.0.fetch_min(region.addr(), Relaxed);
             self.distrusted.1.fetch_max(region.end(), Relaxed);

@@ -8,8 +8,11 @@ use crate::sync::{AcqRel, Acquire, AtomicU64, Release, wait_until};
 pub(super) const ALIVE: u64 = 1 << 0;
 pub(super) const HOOKS: u64 = 1 << 1;
 pub(super) const USERFAULTFD: u64 = 1 << 2;
+/// The hooks work but for `brk`, so they see the heap neither shrink nor grow.
+#[allow(dead_code)]
+pub(super) const BRK_UNSEEN: u64 = 1 << 3;
 /// The reader's flag: the lowest bit of a count that goes up before each read and after its handling.
-pub(super) const READING: u64 = 1 << 3;
+pub(super) const READING: u64 = 1 << 16;
 
 #[repr(transparent)]
 pub(crate) struct Status(AtomicU64);

@@ -10,7 +10,7 @@ use crate::error::Cause;
 use crate::monitor::client::MonitorClient;
 use crate::monitor::fast_path::FastPathCheck;
 use crate::monitor::kernel::Kernel;
-use crate::monitor::status::{HOOKS, USERFAULTFD};
+use crate::monitor::status::USERFAULTFD;
 use crate::monitor::watch::{External, Watch};
 use crate::{Error, Monitor};
 
@@ -84,14 +84,8 @@ impl Process {
     }
 
     fn start_hooks(&'static self) -> Result<(), String> {
-        let functions = hooks::locate()?;
-        let mut verdicts = self.prepare()?;
-        if verdicts.hooks.is_none() {
-            hooks::install(&functions, self.page_size)?;
-        }
-        let verdict =
-            verdicts.hooks.get_or_insert_with(|| self.enable(HOOKS, self_test::hooks(self)));
-        self.still_works(HOOKS, verdict, "another library has patched libc over the hooks")
+        drop(self.prepare()?);
+        hooks::start(self)
     }
 
     fn start_userfaultfd(&'static self) -> Result<(), String> {

@@ -26,7 +26,6 @@ pub(super) struct Process {
 /// Each monitor's self-test runs once. A failure before that may pass, and is tried again.
 #[derive(Default)]
 pub(super) struct Verdicts {
-    pub(super) hooks: Option<Result<(), String>>,
     pub(super) userfaultfd: Option<Result<(), String>>,
 }
 

@@ -43,12 +43,12 @@ const DISCARDING_ADVICE: [u32; 6] = [
 /// The registers of a system call, as the trampoline lays them out.
 #[repr(C)]
 pub(super) struct Call {
-    number: usize,
-    args: [usize; 6],
+    pub(super) number: usize,
+    pub(super) args: [usize; 6],
 }
 
 impl Call {
-    fn run(&self) -> usize {
+    pub(super) fn run(&self) -> usize {
         // SAFETY: the program was making this very call.
         unsafe { raw::syscall(self.number, self.args) }
     }

@@ -15,17 +15,12 @@ cfg_if::cfg_if! {
         mod arch;
         mod calls;
         mod patch;
+        mod start;
 
-        pub(super) use patch::{install, locate};
+        pub(super) use start::start;
     } else {
-        pub(super) enum Functions {}
-
-        pub(super) fn locate() -> Result<Functions, String> {
+        pub(super) fn start(_: &super::process::Process) -> Result<(), String> {
             Err("they need a dynamically linked glibc on x86-64 or aarch64".into())
-        }
-
-        pub(super) fn install(functions: &Functions, _page_size: usize) -> Result<(), String> {
-            match *functions {}
         }
     }
 }
