@@ -19,8 +19,7 @@ use super::clock::Clock;
 use super::payload::{Candidate, Entry, EntryPtr};
 use super::state::{GENERATION_BITS, Groups, Snapshot};
 use super::thread_id::{self, MAX_THREADS};
-use crate::sync::seq_cst::{AtomicPtr, AtomicU64};
-use crate::sync::{AcqRel, Acquire, Counter, Relaxed, SeqCst, size};
+use crate::sync::{AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, seq_cst, size};
 use crate::tree::ITEM_ALIGN;
 
 const SETS: usize = size(64, 1);
@@ -34,9 +33,14 @@ fn tagged(entry: EntryPtr, seen: Snapshot) -> *mut () {
 }
 
 /// Null, or an entry with its generation and perhaps the `PROMOTED` mark.
-pub(crate) struct HazardSlot(AtomicPtr<()>);
+pub(crate) struct HazardSlot(seq_cst::AtomicPtr<()>);
 
 impl HazardSlot {
+    #[inline(always)]
+    fn is_free(&self) -> bool {
+        self.0.load(Relaxed).is_null()
+    }
+
     /// `SeqCst`: see [`State::confirm_hazard`](super::state::State::confirm_hazard).
     ///
     /// # Safety
@@ -59,9 +63,9 @@ impl HazardSlot {
     }
 
     #[inline(always)]
-    pub(crate) fn entry(&self) -> Option<EntryPtr> {
+    pub(crate) fn entry(&self) -> *mut () {
         let tags = PROMOTED | GENERATION_BITS as usize;
-        EntryPtr::from_raw(self.0.load(Relaxed).map_addr(|addr| addr & !tags))
+        self.0.load(Relaxed).map_addr(|addr| addr & !tags)
     }
 }
 
@@ -102,7 +106,13 @@ impl HazardRecord {
     /// An empty slot in which a scan for `entry` will look.
     #[inline(always)]
     pub(crate) fn free_slot(&self, entry: EntryPtr) -> Option<NonNull<HazardSlot>> {
-        let slot = self.set_of(entry).iter().find(|slot| slot.0.load(Relaxed).is_null())?;
+        // Out of line, so that the usual case is a single load and test.
+        #[inline(never)]
+        fn among(slots: &[HazardSlot; WAYS]) -> Option<&HazardSlot> {
+            slots[1..].iter().find(|slot| slot.is_free())
+        }
+        let set = self.set_of(entry);
+        let slot = if set[0].is_free() { &set[0] } else { among(set)? };
         // Derived from the whole record, for `around`.
         Some(NonNull::from(self).cast().with_addr(NonNull::from(slot).addr()))
     }
@@ -117,14 +127,14 @@ impl HazardRecord {
 pub(crate) struct HazardRecords {
     by_thread: [AtomicPtr<HazardRecord>; MAX_THREADS],
     /// One more than the highest id that has a record.
-    len: AtomicU64,
+    len: seq_cst::AtomicU64,
     pub(crate) clock: Arc<Clock>,
 }
 
 impl HazardRecords {
     pub(crate) fn new(clock: Arc<Clock>) -> Self {
         let by_thread = array::from_fn(|_| AtomicPtr::new(ptr::null_mut()));
-        Self { by_thread, len: AtomicU64::new(0), clock }
+        Self { by_thread, len: seq_cst::AtomicU64::new(0), clock }
     }
 
     /// This thread's record, if it has one already and is not inside a callback.
@@ -144,15 +154,15 @@ impl HazardRecords {
         let place = self.by_thread.get(id)?;
         // The id's last owner may have left a record.
         if place.load(Relaxed).is_null() {
-            let slot = |_| HazardSlot(AtomicPtr::new(ptr::null_mut()));
+            let slot = |_| HazardSlot(seq_cst::AtomicPtr::new(ptr::null_mut()));
             let record = Box::new(HazardRecord {
                 sets: array::from_fn(|_| array::from_fn(slot)),
                 group: Groups::of_thread(id),
                 lookups: Default::default(),
                 clock: self.clock.clone(),
             });
+            place.store(Box::into_raw(record), Release);
             // `SeqCst` here and in `in_groups`, so that a scan that must see a slot sees its record.
-            place.store(Box::into_raw(record), SeqCst);
             self.len.fetch_max(id as u64 + 1, SeqCst);
         }
         self.own()
@@ -163,7 +173,7 @@ impl HazardRecords {
             .iter()
             .flat_map(|group| (group..self.len.load(SeqCst) as usize).step_by(Groups::COUNT))
             // SAFETY: a record is freed only with `self`.
-            .filter_map(|id| unsafe { self.by_thread[id].load(SeqCst).as_ref() })
+            .filter_map(|id| unsafe { self.by_thread[id].load(Acquire).as_ref() })
     }
 
     /// The slots of `groups` that have `entry` as it was `seen`, promoted or not.

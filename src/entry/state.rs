@@ -290,15 +290,16 @@ impl State {
     #[must_use]
     pub(crate) fn confirm_hazard(&self, seen: Snapshot, group: Groups) -> bool {
         let now = Snapshot(self.0.load(SeqCst));
-        let changed = now.0 ^ (seen.0 | group.0);
-        changed & (GENERATION_BITS | INVALID | group.0) == 0 || self.join(now, seen, group)
+        now.0 == seen.0 | group.0 || self.join(now, seen, group)
     }
 
+    /// The word has changed, or lacks the group.
     #[cold]
+    #[inline(never)]
     fn join(&self, now: Snapshot, seen: Snapshot, group: Groups) -> bool {
         self.transition_from(now, AcqRel, |now| {
             let allowed = now.takes_hazards() && now.generation() == seen.generation();
-            (allowed.then_some(now.0 | group.0), allowed)
+            ((allowed && !now.any(group.0)).then_some(now.0 | group.0), allowed)
         })
     }
 

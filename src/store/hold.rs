@@ -89,10 +89,10 @@ impl Hold {
         let entry = match slot {
             // SAFETY: the hold keeps its slot alive.
             Some(slot) => unsafe { slot.as_ref() }.entry(),
-            None => EntryPtr::from_raw(raw.as_ptr().map_addr(|addr| addr & !REFERENCE_TAG)),
+            None => raw.as_ptr().map_addr(|addr| addr & !REFERENCE_TAG),
         };
         // SAFETY: either way this is the held entry, which is not null.
-        Self { entry: unsafe { entry.unwrap_unchecked() }, slot }
+        Self { entry: unsafe { EntryPtr::from_raw(entry).unwrap_unchecked() }, slot }
     }
 }
 

@@ -26,6 +26,8 @@ use crate::sync::{Acquire, AtomicPtr, AtomicU64, Relaxed, SharedCell, size};
 
 const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
+/// Where no class is large enough a hit guesses class 64. A root for that spares it a bounds check.
+const ROOTS: usize = size(65, CLASSES);
 const NODE_BITS: usize = size(9, 1);
 const FANOUT: usize = 1 << NODE_BITS;
 pub(super) const DEPTH: usize = size(4, 2);
@@ -71,7 +73,7 @@ pub(super) struct Arenas<P: Payload> {
 pub(crate) struct Tree<P: Payload> {
     /// A bit for each class that has items.
     pub(super) classes: AtomicU64,
-    pub(super) roots: [AtomicPtr<()>; CLASSES],
+    pub(super) roots: [AtomicPtr<()>; ROOTS],
     pub(super) readers: CachePadded<Readers>,
     pub(super) gc: CachePadded<GcStack<P>>,
     /// Only the writer locks it. It is here so that the memory lasts as long as any reader.
