@@ -1,4 +1,4 @@
-//! Address ranges.
+//! Address ranges. Async-signal-safe, but for formatting.
 
 use std::fmt;
 

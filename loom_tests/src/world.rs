@@ -88,7 +88,11 @@ impl World {
     }
 
     fn sibling_on(&self, device: Arc<Device>) -> Self {
-        let cache = Self::builder().budget(&self.cache.budget()).build(device.clone()).unwrap();
+        let builder = Self::builder().budget(&self.cache.budget());
+        let cache = match self.observer {
+            Some(observer) => model::build(builder, device.clone(), observer, self.cache.rung()),
+            None => builder.build(device.clone()).unwrap(),
+        };
         Self { cache, device, ..self.clone() }
     }
 

@@ -111,7 +111,7 @@ impl<'a> BudgetGuard<'a> {
     }
 
     fn step_out<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        drop(self.wake_and_take_lock());
+        drop(self.prepare_to_unlock());
         let result = work();
         self.inner = Some(lock(&self.shared.inner));
         result
@@ -119,7 +119,7 @@ impl<'a> BudgetGuard<'a> {
 
     /// Wakes whom the state says to wake, and hands the lock over to be let go.
     #[inline]
-    fn wake_and_take_lock(&mut self) -> MutexGuard<'a, Inner> {
+    fn prepare_to_unlock(&mut self) -> MutexGuard<'a, Inner> {
         let mut inner = self.inner.take().expect("the lock is held");
         // Waking costs a system call even when nobody waits, hence the count.
         if mem::take(&mut inner.state.changed) && inner.waiters > 0 {
@@ -202,7 +202,7 @@ impl<'a> BudgetGuard<'a> {
         if self.state().registry.has_condemned() {
             return self.deregister_pending();
         }
-        let mut inner = self.wake_and_take_lock();
+        let mut inner = self.prepare_to_unlock();
         inner.waiters += 1;
         inner = self.shared.changed.wait(inner).unwrap_or_else(PoisonError::into_inner);
         inner.waiters -= 1;
@@ -232,7 +232,7 @@ impl Drop for BudgetGuard<'_> {
     fn drop(&mut self) {
         if self.inner.is_some() {
             self.deregister_pending();
-            drop(self.wake_and_take_lock());
+            drop(self.prepare_to_unlock());
         }
     }
 }

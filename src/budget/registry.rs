@@ -105,11 +105,12 @@ impl Registry {
         // SAFETY: the access keeps the entry in its tree, and then the lock does.
         let entry = unsafe { entry.as_ref() };
         let state = entry.state.load();
-        if !entry.tracker(state).is_some_and(|tracker| tracker.accesses.end_locked()) {
+        // SAFETY: the caller's promise.
+        if !entry.tracker(state).is_some_and(|tracker| unsafe { tracker.accesses.end_locked() }) {
             return;
         }
-        // SAFETY: `condemn` has left a condemned entry to this access. Any other may have been taken
-        // off the LRU for it, which a last release undoes.
+        // SAFETY: if the entry is condemned, `condemn` found accesses and made no token. Otherwise an
+        // evictor may have unlinked it. Taking and dropping a reference then puts it back in the LRU.
         unsafe {
             if state.is_condemned() {
                 self.list(Condemned::new(entry));
@@ -153,14 +154,14 @@ impl Registry {
         self.retire(entry);
     }
 
-    /// Whether the entry is in use. A hit that is under way and is counted here will succeed.
+    /// Whether the entry is in use. A hit or an access that is under way and is counted here will succeed.
     pub(crate) fn is_in_use(&mut self, entry: Entry<'_>) -> bool {
         let state = entry.state.load();
         if state.in_lru() {
             // SAFETY: the lock is held, and the entry is in the LRU.
             unsafe { self.store_of(entry).hazards.promote(entry, state) };
         }
-        let accessed = entry.tracker(state).is_some_and(|tracker| tracker.accesses.under_way() > 0);
+        let accessed = entry.tracker(state).is_some_and(|tracker| tracker.accesses.await_end());
         accessed || entry.state.load().references() > 0
     }
 

@@ -138,7 +138,7 @@ impl BudgetState {
         lifetime: Lifetime,
     ) -> Option<Pending> {
         let member = member_mut(&mut self.members, store).filter(|it| it.phase == Phase::Open)?;
-        // SAFETY: a member is removed only when its tree is empty.
+        // SAFETY: it is a store's writer, and a member is removed only when its tree is empty.
         Some(unsafe { Pending::publish(&mut member.writer, descriptor, lifetime) })
     }
 

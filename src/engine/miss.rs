@@ -7,7 +7,7 @@ use super::merge::widen;
 use crate::budget::{BudgetGuard, BudgetState};
 use crate::entry::hazard::Lookup;
 use crate::entry::state::{Lifetime, Snapshot};
-use crate::entry::{Descriptor, Entry, Reference};
+use crate::entry::{Candidate, Descriptor, Entry, Reference};
 use crate::error::Cause;
 use crate::store::hold::Hold;
 use crate::{Access, Error, Mode, Region};
@@ -50,12 +50,14 @@ impl Engine {
             let survey = self.survey(budget.state(), descriptor);
             neighbours = survey.neighbours;
             if let Some((cover, seen)) = survey.cover {
-                let cover = Reference::acquire(*cover, seen);
-                if let Some(hold) = cover.and_then(|cover| await_registration(budget, cover)) {
+                // SAFETY: the engine keeps the tree.
+                let cover = unsafe { cover.ptr().candidate() };
+                if let Some(hold) = await_registration(budget, cover, seen, descriptor) {
                     self.count(Lookup::Hit);
                     return Ok(hold);
                 }
-                // Waiting a second time could mean queueing behind one failure after another.
+                // From here on other threads' entries are ignored. If the range cannot be registered,
+                // sharing again would have this request wait for each waiter's failure in turn.
                 self.prepare(budget)?;
                 neighbours = self.survey(budget.state(), descriptor).neighbours;
             }
@@ -174,18 +176,22 @@ impl Engine {
     }
 }
 
-/// Waits for the registrar if another thread is still making the registration. `None` if it failed,
-/// or was invalidated meanwhile.
-fn await_registration(budget: &mut BudgetGuard<'_>, cover: Reference) -> Option<Hold> {
-    loop {
-        let state = cover.entry().state.load();
-        if state.is_invalid() {
-            budget.state().registry.release(cover);
+/// Holds the entry that was `seen`, once the registrar has answered. `None` if it failed or has gone.
+///
+/// A waiter has no reference, since that would keep a dead entry's room taken until it woke.
+fn await_registration(
+    budget: &mut BudgetGuard<'_>,
+    cover: Candidate<'_>,
+    mut seen: Snapshot,
+    wanted: Descriptor,
+) -> Option<Hold> {
+    while seen.is_pending() {
+        budget.wait();
+        // By now the memory may be another entry's, which will do if it serves the request too.
+        seen = cover.state.load();
+        if seen.is_invalid() || !cover.descriptor(seen).serves(wanted) {
             return None;
         }
-        if state.is_usable() {
-            return Some(cover.into());
-        }
-        budget.wait();
     }
+    Reference::acquire(cover, seen).map(Hold::from)
 }

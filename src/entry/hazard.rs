@@ -10,6 +10,8 @@
 //!   which groups of threads have used it.
 //! - A slot also has the entry's generation. A scan passes over a slot that was meant for an earlier
 //!   one, so a hit that is about to be refused is never taken for a holder.
+//!
+//! Async-signal-safe, but for making and dropping records and finding a thread's own.
 
 use std::array;
 use std::ptr::{self, NonNull};
@@ -210,7 +212,7 @@ impl HazardRecords {
     }
 
     /// Whether the entry had a reference in `seen`, or a slot of `groups` has it now. That may be a
-    /// hit that is about to be refused, so nothing may be refused on this alone. Async-signal-safe.
+    /// hit that is about to be refused, so nothing may be refused on this alone.
     pub(crate) fn is_held(&self, entry: Entry<'_>, seen: Snapshot, groups: Groups) -> bool {
         seen.references() > 0 || self.slots_holding(entry, seen, groups).next().is_some()
     }

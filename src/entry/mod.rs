@@ -50,7 +50,7 @@
 //! | a revocation's outcome | the result of one deregistration | |
 //! | the reaper's handle | the right to join its thread | |
 //!
-//! The backends' own locks are taken inside registrar calls, and so under none of these.
+//! The backends' own locks are never taken under one of these.
 
 pub(crate) mod clock;
 pub(crate) mod descriptor;

@@ -118,9 +118,12 @@ impl<'a> Entry<'a> {
         state.is_tracked().then(|| unsafe { self.cold().tracker.load(Acquire).as_ref() })?
     }
 
-    /// Gives a pending entry `new` as its tracker, unless it has one, and returns the one that it has.
+    /// Gives the entry `new` as its tracker, unless it has one, and returns the one that it has.
+    ///
+    /// # Safety
+    /// The entry is pending, so that its condemnation is still to come and will close the tracker.
     #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
-    pub(crate) fn track(self, new: Tracker) -> Arc<Tracker> {
+    pub(crate) unsafe fn track(self, new: Tracker) -> Arc<Tracker> {
         let new = Arc::into_raw(Arc::new(new)).cast_mut();
         let installed = self.cold().tracker.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire);
         // SAFETY: both pointers come from `Arc::into_raw`, and the entry keeps its own count.

@@ -53,7 +53,7 @@ impl Pending {
     /// Links a new entry.
     ///
     /// # Safety
-    /// The caller keeps the writer alive until the entry has been removed.
+    /// The writer's owner is a store, and the caller keeps the writer until the entry has been removed.
     pub(crate) unsafe fn publish<O: AsRef<Tree<Registered>>>(
         writer: &mut Writer<Registered, O>,
         descriptor: Descriptor,

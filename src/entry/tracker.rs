@@ -3,23 +3,27 @@
 //!
 //! A network card needs neither, since its key keeps the old pages. A software key reaches whatever
 //! is at the address now, so it must refuse a page that was replaced, and only that page.
+//!
+//! Async-signal-safe, but for making and dropping a tracker.
 
 use std::ops::Range;
 
 use crate::Region;
 use crate::monitor::Change;
-use crate::sync::{self, AcqRel, Acquire, AtomicBool, AtomicU64, Release};
+use crate::sync::{self, AcqRel, Acquire, AtomicBool, AtomicU64, AtomicUsize, Relaxed, Release};
 
 pub(crate) struct Tracker {
     pub(crate) accesses: AccessCount,
     region: Region,
     page_size: usize,
     revoked: AtomicBool,
-    /// Whether a page was ever put in either set, so that an intact key need not look.
+    /// Whether a page was ever put in `gone`, so that an intact key need not look.
     damaged: AtomicBool,
-    /// Pages that a hooked call is replacing just now. It may yet fail.
-    going: PageSet,
     gone: PageSet,
+    /// The hooked call that is replacing pages just now and may yet fail, or zero.
+    call: AtomicUsize,
+    /// That call's first page in the high half, and the one after its last in the low half.
+    going: AtomicU64,
 }
 
 impl Tracker {
@@ -32,8 +36,9 @@ impl Tracker {
             page_size,
             revoked: AtomicBool::new(false),
             damaged: AtomicBool::new(false),
-            going: PageSet::new(pages)?,
             gone: PageSet::new(pages)?,
+            call: AtomicUsize::new(0),
+            going: AtomicU64::new(0),
         })
     }
 
@@ -47,32 +52,46 @@ impl Tracker {
         self.revoked.load(Acquire) || self.accesses.is_closed()
     }
 
-    /// Async-signal-safe.
     pub(crate) fn note(&self, region: Region, change: Change) {
         let pages = self.pages_in(region);
         match change {
-            Change::Possible => return,
-            Change::Imminent => self.going.insert(pages),
-            Change::Certain | Change::Delayed => self.gone.insert(pages),
-            // Only announced pages count: a key made since then is the next owner's.
-            Change::Finished { replaced } => {
-                for (word, mask) in words_of(pages) {
-                    if replaced {
-                        self.gone.0[word].fetch_or(self.going.0[word].load(Acquire) & mask, AcqRel);
-                    }
-                    self.going.0[word].fetch_and(!mask, AcqRel);
+            Change::Possible => {}
+            Change::Certain | Change::Delayed => self.lose(pages),
+            // There is room for one call. A second at the same time is taken to succeed.
+            Change::Imminent { call } => {
+                if u32::try_from(pages.end).is_ok()
+                    && self.call.compare_exchange(0, call, Acquire, Relaxed).is_ok()
+                {
+                    self.going.store((pages.start as u64) << 32 | pages.end as u64, Release);
+                } else {
+                    self.lose(pages);
                 }
-                return;
+            }
+            // A call that began before the key was made is the last owner's, and is ignored.
+            Change::Finished { call, replaced } => {
+                if self.call.load(Relaxed) == call {
+                    if replaced {
+                        self.lose(pages);
+                    }
+                    self.going.store(0, Release);
+                    self.call.store(0, Release);
+                }
             }
         }
+    }
+
+    fn lose(&self, pages: Range<usize>) {
+        self.gone.insert(pages);
         self.damaged.store(true, Release);
     }
 
     /// Whether a page of `region` has gone, or is going.
     pub(crate) fn has_lost(&self, region: Region) -> bool {
-        // `going` first, since a page leaves it only after it has entered `gone`.
-        self.damaged.load(Acquire)
-            && [&self.going, &self.gone].iter().any(|set| set.intersects(self.pages_in(region)))
+        let pages = self.pages_in(region);
+        // `going` first, since it is cleared only after its pages have entered `gone`.
+        let going = self.going.load(Acquire) as usize;
+        (going >> 32 < pages.end && pages.start < going as u32 as usize)
+            || (self.damaged.load(Acquire) && self.gone.intersects(pages))
     }
 
     /// The numbers of the entry's pages that `region` touches.
@@ -132,7 +151,6 @@ impl AccessCount {
         self.0.fetch_update(AcqRel, Acquire, step).ok()
     }
 
-    /// Async-signal-safe.
     pub(crate) fn under_way(&self) -> u64 {
         self.0.load(Acquire) / ONE_ACCESS
     }
@@ -147,15 +165,21 @@ impl AccessCount {
     }
 
     /// Ends an access, unless it is the last and is awaited: then use [`Self::end_locked`].
+    ///
+    /// # Safety
+    /// The caller has begun an access.
     #[must_use]
-    pub(crate) fn try_end(&self) -> bool {
+    pub(crate) unsafe fn try_end(&self) -> bool {
         self.transition(|now| (now & !CLOSED != ONE_ACCESS | AWAITED).then(|| now - ONE_ACCESS))
             .is_some()
     }
 
     /// Ends an access under the waiter's lock, and tells whether it was the last.
+    ///
+    /// # Safety
+    /// The caller has begun an access.
     #[must_use]
-    pub(crate) fn end_locked(&self) -> bool {
+    pub(crate) unsafe fn end_locked(&self) -> bool {
         let is_last = |word: u64| word / ONE_ACCESS == 1;
         self.transition(|now| Some(if is_last(now) { now & CLOSED } else { now - ONE_ACCESS }))
             .is_some_and(is_last)
@@ -199,9 +223,9 @@ mod tests {
         ) {
             let tracker = Tracker::new(region(&ENTRY), PAGE).unwrap();
             for (pages, replaced) in &calls {
-                tracker.note(region(pages), Change::Imminent);
+                tracker.note(region(pages), Change::Imminent { call: 1 });
                 prop_assert_eq!(tracker.has_lost(region(pages)), region(pages).overlaps(region(&ENTRY)));
-                tracker.note(region(pages), Change::Finished { replaced: *replaced });
+                tracker.note(region(pages), Change::Finished { call: 1, replaced: *replaced });
             }
             let went = |page: usize| calls.iter().any(|(pages, replaced)| *replaced && pages.contains(&page));
             let expected = query.clone().any(|page| ENTRY.contains(&page) && went(page));
@@ -210,10 +234,24 @@ mod tests {
     }
 
     #[test]
+    fn a_call_that_fails_does_not_undo_another_that_succeeds() {
+        for (failing, succeeding) in [(1, 2), (2, 1), (3, 1)] {
+            let (tracker, all) = (Tracker::new(region(&ENTRY), PAGE).unwrap(), region(&ENTRY));
+            // Call 3 began before the key was made.
+            for call in [1, 2].into_iter().filter(|call| [failing, succeeding].contains(call)) {
+                tracker.note(all, Change::Imminent { call });
+            }
+            tracker.note(all, Change::Finished { call: failing, replaced: false });
+            tracker.note(all, Change::Finished { call: succeeding, replaced: true });
+            assert!(tracker.has_lost(all), "{failing} failed");
+        }
+    }
+
+    #[test]
     fn the_end_of_a_call_that_began_before_the_key_costs_it_nothing() {
         let tracker = Tracker::new(region(&ENTRY), PAGE).unwrap();
         tracker.note(region(&(10..11)), Change::Certain);
-        tracker.note(region(&ENTRY), Change::Finished { replaced: true });
+        tracker.note(region(&ENTRY), Change::Finished { call: 1, replaced: true });
         assert!(tracker.has_lost(region(&(10..11))) && !tracker.has_lost(region(&(11..210))));
     }
 }

@@ -139,7 +139,8 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             return active.hooks;
         }
         if active.hooks {
-            // An address that an unread event has freed is invalidated by the hook that maps it again.
+            // There is no need to ask the kernel. If an unmap's event is still unread, the address can be
+            // in use again only through a hook, which has invalidated it.
             self.observer.status.wait_for_reader();
             return true;
         }

@@ -15,10 +15,11 @@ const ONE_CALLER: usize = 2;
 /// The differences matter to those who hold such an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Change {
-    /// A hooked call is about to replace them. `Finished` follows.
-    Imminent,
+    /// A hooked call is about to replace them. `Finished` follows. `call` is not zero, and tells it
+    /// from every other call under way.
+    Imminent { call: usize },
     /// That call has returned. If it `replaced` them, the address may have a new owner by now.
-    Finished { replaced: bool },
+    Finished { call: usize, replaced: bool },
     /// They have gone, or are about to.
     Certain,
     /// The kernel says that they went. That may have been before the address got its present owner.
@@ -29,8 +30,9 @@ pub(crate) enum Change {
 
 impl Change {
     /// Whether this is news of pages going, and not a precaution or a repetition.
+    /// Async-signal-safe.
     pub(crate) fn is_loss(self) -> bool {
-        matches!(self, Self::Imminent | Self::Certain | Self::Delayed)
+        matches!(self, Self::Imminent { .. } | Self::Certain | Self::Delayed)
     }
 }
 

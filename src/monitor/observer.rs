@@ -71,29 +71,41 @@ impl<K: Kernel> Observer<K> {
     /// The report before it covers threads that see the effect before the call returns. The report
     /// after it catches an entry that pinned the old pages in between.
     pub fn discarding(&self, pages: Region, call: impl FnOnce() -> bool) {
-        self.listeners.notify(pages, Change::Imminent);
+        // A place on this thread's stack.
+        let place = 0u8;
+        let id = (&raw const place).addr();
+        self.listeners.notify(pages, Change::Imminent { call: id });
         let replaced = call();
-        self.listeners.notify(pages, Change::Finished { replaced });
+        self.listeners.notify(pages, Change::Finished { call: id, replaced });
     }
 
     /// As [`Self::discarding`], for a call that unmaps `pages` or maps over them.
     pub fn unmapping(&self, pages: Region, call: impl FnOnce() -> bool) {
         // Unwatching spares the round trip through the reader. It comes before the report, or a miss
         // in between could watch the mapping again and record that, just before the watch ends.
-        self.unwatch(pages);
-        self.report_unmapped(pages, Change::Imminent);
+        let unwatched = self.unwatch(pages);
+        let id = (&raw const unwatched).addr();
+        self.report_unmapped(pages, Change::Imminent { call: id });
         let replaced = call();
-        self.report_unmapped(pages, Change::Finished { replaced });
+        if unwatched && !replaced {
+            // A held software key goes on reaching these pages.
+            self.kernel.watch(pages);
+        }
+        self.report_unmapped(pages, Change::Finished { call: id, replaced });
     }
 
-    fn unwatch(&self, pages: Region) {
+    /// Tells whether it ended a watch.
+    fn unwatch(&self, pages: Region) -> bool {
         if !self.status.has(USERFAULTFD) {
-            return;
+            return false;
         }
         match self.vmas.lookup(pages, |_| true) {
-            Some((known, _)) if known.watched => self.kernel.unwatch(pages),
-            None if self.vmas.hints_at_watch(pages) => _ = self.unwatch_if_ours(pages),
-            _ => {}
+            Some((known, _)) if known.watched => {
+                self.kernel.unwatch(pages);
+                true
+            }
+            Some(_) => false,
+            None => self.vmas.hints_at_watch(pages) && self.unwatch_if_ours(pages),
         }
     }
 

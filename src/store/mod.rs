@@ -81,7 +81,7 @@ impl Store {
 
     #[inline(always)]
     pub(crate) fn of(entry: Entry<'_>) -> &Self {
-        // SAFETY: outside unit tests only a store's writer makes entries, and the tree is part of it.
+        // SAFETY: `Pending::publish` has that promised, and the entry's tree is part of the store.
         unsafe { &*entry.owner().cast::<Self>() }
     }
 

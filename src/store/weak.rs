@@ -29,7 +29,8 @@ impl WeakEntry {
         request.watch.await_delayed_reports();
         Some(Self {
             entry: request.entry.ptr(),
-            tracker: request.entry.track(tracker),
+            // SAFETY: a request's entry is pending.
+            tracker: unsafe { request.entry.track(tracker) },
             watch: request.watch.clone(),
             check: request.watch.fast_path_check(),
         })
@@ -48,7 +49,7 @@ impl WeakEntry {
             return None;
         }
         if !self.check.passes() {
-            // Even when this cannot vouch for calls in flight, it has waited for completed ones.
+            // Its answer is about unmaps that have yet to return, which no access can be safe from.
             let _ = self.watch.catch_up();
         }
         if self.tracker.has_lost(region) || !self.tracker.accesses.try_begin() {
@@ -60,8 +61,9 @@ impl WeakEntry {
         // All groups, because a retirer clears the bits before it promotes their slots.
         let alive =
             !state.is_invalid() || Store::of(entry).hazards.is_held(entry, state, Groups::ALL);
-        // If the budget already awaits this access, refusing it would spare nobody the wait.
-        (alive || !self.tracker.accesses.try_end()).then(|| RemoteAccess(self.entry))
+        // Once the budget has counted an access, others have acted on that, so it must succeed.
+        // SAFETY: the access has begun above.
+        (alive || !unsafe { self.tracker.accesses.try_end() }).then(|| RemoteAccess(self.entry))
     }
 }
 

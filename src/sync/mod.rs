@@ -60,6 +60,7 @@ pub(crate) fn zeroed_words(len: usize) -> Option<Box<[AtomicU64]>> {
 }
 
 /// An `UnsafeCell` for a field that threads take turns with. Loom checks that they really do.
+/// Async-signal-safe.
 pub(crate) struct SharedCell<T>(runtime::cell::UnsafeCell<T>);
 
 // SAFETY: the callers of `get` and `set` order each write with all other accesses.

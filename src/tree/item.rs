@@ -9,7 +9,7 @@
 //! | [`Candidate`] | yes | unknown |
 //! | [`ItemRef`] | yes | yes |
 //!
-//! Async-signal-safe, all of it.
+//! Async-signal-safe, but for what the writer calls: `Payload::clear` and `Batch::init`.
 
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -178,7 +178,9 @@ impl<'t, P: Payload> Candidate<'t, P> {
         Region::between(self.item().start.load(Relaxed), self.item().end.load(Relaxed))
     }
 
-    pub(super) fn set_region(self, region: Region) {
+    /// # Safety
+    /// The caller is the writer, and the item is not linked.
+    pub(super) unsafe fn set_region(self, region: Region) {
         self.item().start.store(region.addr(), Relaxed);
         self.item().end.store(region.end(), Relaxed);
     }

@@ -107,7 +107,8 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         let (class, slot) = place_of(region);
         // SAFETY: it is this tree's, and only a later call can recycle it.
         let item = unsafe { self.vacant_item().as_ref() };
-        item.set_region(region);
+        // SAFETY: it is vacant.
+        unsafe { item.set_region(region) };
         init(item);
 
         let tree = (*self.owner).as_ref();

@@ -59,7 +59,7 @@ fn a_held_key_refuses_just_the_pages_that_went() {
 
 #[test]
 fn a_call_that_leaves_the_pages_in_place_costs_a_held_key_nothing() {
-    on_rungs(&WITH_HOOKS, |_| {
+    on_rungs(&WITH_HOOKS, |stage| {
         let (table, cache) = cached_table(Addressing::Offset);
         let memory = Mapping::new(8);
         let held = expose(&cache, memory.span(0, 2));
@@ -76,6 +76,10 @@ fn a_call_that_leaves_the_pages_in_place_costs_a_held_key_nothing() {
         }
         assert!(memory.advise(memory.all(), libc::MADV_REMOVE).is_err(), "it is private");
         assert_eq!(reachable(&table, &held), [true, true]);
+        if stage.has_userfaultfd() {
+            memory.unmap_inline(memory.span(1, 1));
+            assert_eq!(reachable(&table, &held), [true, false], "the pages are still watched");
+        }
     });
 }
 

@@ -136,12 +136,19 @@ impl Drop for Witness {
 #[test]
 fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
     // The sibling's thread is giving back an entry of its own, or the last of the other cache.
-    for of_its_own in [true, false] {
-        let (gate, memory, (sender, dropped_on)) =
-            (Gate::closed(), Mapping::new(1), mpsc::channel());
-        let sibling = unlimited().build(Backend::counting().stalling_deregister(&gate)).unwrap();
+    let (memory, moment) = (Mapping::new(1), Duration::from_micros(300));
+    for of_its_own in (0..scaled(400)).map(|round| round % 2 == 0) {
+        let ((began, deregistering), (sender, dropped_on)) = (mpsc::channel(), mpsc::channel());
+        let slow = |began: mpsc::Sender<()>| {
+            Backend::counting().on_deregister(move || {
+                began.send(()).unwrap();
+                thread::sleep(moment);
+                Ok(())
+            })
+        };
+        let sibling = unlimited().build(slow(began.clone())).unwrap();
         let witness = Witness(sender);
-        let backend = Backend::counting().stalling_deregister(&gate).on_register(move |_| {
+        let backend = slow(began).on_register(move |_| {
             let _owned_by_the_registrar = &witness;
             Ok(())
         });
@@ -149,8 +156,7 @@ fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
         (if of_its_own { &sibling } else { &cache }).use_once(memory.all());
         thread::scope(|scope| {
             scope.spawn(|| assert!(sibling.evict_one()));
-            gate.await_arrivals(1);
-            scope.spawn(|| gate.open_after_a_pause());
+            deregistering.recv().unwrap();
             drop(cache);
             assert_eq!(dropped_on.try_recv(), Ok(thread::current().id()));
         });

@@ -99,3 +99,26 @@ fn a_slow_deregistration_blocks_no_other_call() {
         cache.finish();
     });
 }
+
+#[test]
+fn a_waiter_does_not_keep_the_room_of_a_merge_that_was_given_up() {
+    let (gate, memory) = (Gate::closed(), Mapping::new(4));
+    let stalls_the_merge = gate.clone();
+    let backend = Backend::counting().on_register(move |request| {
+        if request.region().len() == pages(4) {
+            stalls_the_merge.pass();
+        }
+        Ok(())
+    });
+    let cache = unlimited().hard_max_bytes(pages(5)).build(backend).unwrap();
+    cache.use_once(memory.span(0, 3));
+    std::thread::scope(|scope| {
+        let request = || cache.use_once(memory.span(2, 2));
+        scope.spawn(request);
+        gate.await_arrivals(1);
+        scope.spawn(request);
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        cache.invalidate(memory.span(0, 1));
+        gate.open();
+    });
+}

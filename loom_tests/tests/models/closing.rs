@@ -75,7 +75,8 @@ fn a_cache_closes_while_a_sibling_evicts_from_it() {
 fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
     for of_its_own in [true, false] {
         check(move || {
-            let sibling = World::plain();
+            // With a monitor, leaving the budget has steps at which the sibling can be held up.
+            let sibling = World::on(Rung::Hooks);
             let world = sibling.sibling_on_its_own_device();
             (if of_its_own { &sibling } else { &world }).touch(0..1);
             let evictor = sibling.spawn(|sibling| sibling.cache.evict_one());

@@ -179,7 +179,7 @@ fn a_miss_during_a_step_down_leaves_nothing_cached() {
             world.memory.patch();
             assert_eq!(world.cache.rung(), Rung::Unwatched);
         };
-        world.race(|world| world.touch(0..1), patch);
+        world.race(patch, |world| world.touch(0..1));
         assert_eq!(world.cache.stats().idle.entries, 0, "an entry survived the step down");
     });
 }

@@ -2,7 +2,7 @@
 //! no registrar.
 
 use pincache::{ErrorKind, Mode};
-use pincache_loom_tests::{World, check, check_large, region};
+use pincache_loom_tests::{World, check, region};
 
 /// Races a `find` of page 0, which is cached, with `rival`. That tells whether it met a holder.
 fn assert_only_a_finder_holds(world: &World, rival: fn(&World) -> bool) {
@@ -59,8 +59,10 @@ fn a_find_of_a_dying_entry_is_not_left_to_deregister_it() {
 #[test]
 fn a_find_never_holds_the_entry_that_took_the_place_of_its_own() {
     for slot_is_taken in [false, true] {
-        check_large(move || {
+        check(move || {
             let world = World::plain();
+            // It keeps the tree's nodes in place, which spares many runs.
+            let _neighbour = world.hold(1..2);
             world.warm(0..1);
             // Takes the id in between, so that the rival is in this thread's group.
             world.spawn(|world| assert!(world.finds(0..1))).join().unwrap();

@@ -137,3 +137,15 @@ fn a_report_during_the_registration_reaches_the_key() {
         assert_eq!(access(&world, 0), world.cache.stats().invalidations == 0);
     });
 }
+
+#[test]
+fn a_refused_access_keeps_no_cache_busy() {
+    check(|| {
+        let world = in_software(World::plain());
+        world.touch(0..2);
+        world.replace(0..1);
+        let peer = world.spawn(|world| access(world, 1));
+        let busy = world.cache.close().is_err();
+        assert!(peer.join().unwrap() || !busy, "a refused access counted as a use");
+    });
+}

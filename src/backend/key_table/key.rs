@@ -106,9 +106,11 @@ impl Record {
 impl Drop for ActiveUse {
     /// The remote access ends after this, so `deregister` never finds the record in use.
     fn drop(&mut self) {
-        if !self.record.uses.try_end() {
+        // SAFETY: `start_use` began the use, and it ends in one of these two calls.
+        if !unsafe { self.record.uses.try_end() } {
             let _lock = self.record.lock();
-            if self.record.uses.end_locked() {
+            // SAFETY: as above.
+            if unsafe { self.record.uses.end_locked() } {
                 self.record.removal.1.notify_all();
             }
         }

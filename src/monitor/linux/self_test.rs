@@ -16,13 +16,13 @@ const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 /// Two pages of its own, and whether they were reported.
 struct Probe {
     pages: Region,
-    listening_for: Change,
+    listening_for: fn(Change) -> bool,
     heard: AtomicBool,
 }
 
 impl Listener for Probe {
     fn pages_replaced(&self, region: Region, change: Change) {
-        if change == self.listening_for && region.overlaps(self.pages) {
+        if (self.listening_for)(change) && region.overlaps(self.pages) {
             self.heard.store(true, Relaxed);
         }
     }
@@ -30,7 +30,10 @@ impl Listener for Probe {
 
 impl Probe {
     /// The test unmaps the pages.
-    fn new(process: &Process, listening_for: Change) -> Result<(Arc<Self>, Subscription), String> {
+    fn new(
+        process: &Process,
+        listening_for: fn(Change) -> bool,
+    ) -> Result<(Arc<Self>, Subscription), String> {
         let len = 2 * process.page_size;
         let args = [0, len, READ_WRITE as usize, PRIVATE as usize, usize::MAX];
         // SAFETY: a new anonymous mapping.
@@ -49,7 +52,8 @@ fn failed(call: &str, errno: i32) -> String {
 /// Calls libc as the program does, through whatever interposes on it.
 pub(super) fn hooks(process: &Process) -> Result<(), String> {
     // Only hooks report a change as imminent, so userfaultfd cannot pass the test for them.
-    let (probe, _subscription) = Probe::new(process, Change::Imminent)?;
+    let (probe, _subscription) =
+        Probe::new(process, |change| matches!(change, Change::Imminent { .. }))?;
     let (page, len) = (probe.pages.addr() as *mut c_void, probe.pages.len());
     // SAFETY: each call acts on the probe's pages alone, which only the last two give up.
     let calls: [(&str, &dyn Fn()); 5] = unsafe {
@@ -75,7 +79,7 @@ pub(super) fn hooks(process: &Process) -> Result<(), String> {
 
 pub(super) fn userfaultfd(process: &Process) -> Result<(), String> {
     let userfaultfd = process.observer.kernel.userfaultfd.get().ok_or("it is not open")?;
-    let (probe, _subscription) = Probe::new(process, Change::Delayed)?;
+    let (probe, _subscription) = Probe::new(process, |change| change == Change::Delayed)?;
     let quiet_before = userfaultfd.has_unread_event() == Some(false);
     let watched = userfaultfd.watch(probe.pages);
     // SAFETY: the probe's own pages.

@@ -169,6 +169,10 @@ impl Hook<'_> {
             && whole.is_some_and(|whole| self.process.observer.unsplit(whole))
         {
             result = self.resize_or_move(whole);
+            if let Some(whole) = whole.filter(|_| result == old || raw::decode(result).is_err()) {
+                // A held software key goes on reaching these pages.
+                self.process.observer.kernel.watch(whole);
+            }
         }
         match raw::decode(result) {
             Ok(start) if start == old => {
@@ -191,17 +195,17 @@ impl Hook<'_> {
                     Region::between(old.saturating_add(self.page_end(new_len)), whole.end())
                 })
                 .filter(|tail| !tail.is_empty());
-            let in_place = Call {
-                number: self.call.number,
-                args: [old, old_len, new_len, flags & !(libc::MREMAP_MAYMOVE as usize), new, 0],
-            };
-            let result = self.unmapping(tail, || in_place.run());
+            let args = [old, old_len, new_len, flags & !(libc::MREMAP_MAYMOVE as usize), new, 0];
+            // SAFETY: the program's call may do this too.
+            let result = self.unmapping(tail, || unsafe { raw::syscall(self.call.number, args) });
             if raw::decode(result) != Err(libc::ENOMEM) || flags as i32 == 0 {
                 return result;
             }
         }
         let fixed = flags as i32 & libc::MREMAP_FIXED != 0;
-        let overwritten = self.pages(new, new_len).filter(|_| fixed);
+        // The kernel refuses a destination that overlaps the source.
+        let apart = |pages: &Region| !whole.is_some_and(|whole| whole.overlaps(*pages));
+        let overwritten = self.pages(new, new_len).filter(|pages| fixed && apart(pages));
         self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()))
     }
 
