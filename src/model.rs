@@ -3,7 +3,7 @@
 pub use crate::monitor::kernel::{Event, Kernel, Kind, Mapping};
 pub use crate::monitor::modelled::observer;
 pub use crate::monitor::observer::{Fresh, Observer, Placement};
-pub use crate::monitor::patches::Patches;
+pub use crate::monitor::patches::{Patches, Proof};
 
 use crate::monitor::modelled::client;
 use crate::store::weak::WeakEntry;

@@ -1,13 +1,13 @@
 //! An address space of eight pages, and its userfaultfd.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
-use loom::sync::atomic::AtomicBool;
+use loom::sync::atomic::AtomicU32;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use pincache::Region;
-use pincache::model::{Event, Kernel, Kind, Mapping, Patches};
+use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof};
 
 const BASE: usize = 0x10_0000;
 const PAGE: usize = 4096;
@@ -49,8 +49,17 @@ pub struct Memory(Arc<Shared>);
 struct Shared {
     space: Mutex<Space>,
     changed: Condvar,
-    /// Whether another library has patched libc. Models that have no such library are spared its steps.
-    patched: OnceLock<AtomicBool>,
+    /// Models in which no other library patches libc are spared its steps.
+    libc: OnceLock<Libc>,
+}
+
+#[derive(Default)]
+struct Libc {
+    /// Goes up each time the code changes.
+    version: AtomicU32,
+    proven_version: AtomicU32,
+    /// What a proof would find, if not that all is well.
+    routes: Mutex<Option<Proof>>,
 }
 
 impl Memory {
@@ -89,12 +98,23 @@ impl Memory {
 
     /// Loads a library that may [`patch`](Self::patch) later. Call it before any thread starts.
     pub fn load_peer(&self) {
-        self.0.patched.get_or_init(AtomicBool::default);
+        self.0.libc.get_or_init(Libc::default);
     }
 
-    /// That library takes libc's functions over.
+    /// That library takes libc's functions over, and goes round the hooks.
     pub fn patch(&self) {
-        self.0.patched.get().unwrap().store(true, Relaxed);
+        self.rewrite_libc(Proof::Failed);
+    }
+
+    /// It changes the functions' first bytes, to code of which a proof finds `routes`.
+    pub fn rewrite_libc(&self, routes: Proof) {
+        self.reroute(routes);
+        self.0.libc.get().unwrap().version.fetch_add(1, Release);
+    }
+
+    /// As [`Self::rewrite_libc`], but the first bytes end up the same.
+    pub fn reroute(&self, routes: Proof) {
+        *self.0.libc.get().unwrap().routes.lock().unwrap() = Some(routes);
     }
 
     /// `munmap`: the address is free at once, but the call returns only when its event has been read.
@@ -198,7 +218,17 @@ impl Kernel for Memory {
 }
 
 impl Patches for Memory {
-    fn hooks_are_intact(&self) -> bool {
-        !self.0.patched.get().is_some_and(|patched| patched.load(Relaxed))
+    fn is_as_proven(&self) -> bool {
+        let unchanged =
+            |libc: &Libc| libc.version.load(Relaxed) == libc.proven_version.load(Acquire);
+        self.0.libc.get().is_none_or(unchanged)
+    }
+
+    fn prove(&self) -> Proof {
+        let libc = self.0.libc.get().unwrap();
+        let version = libc.version.load(Acquire);
+        let routes = libc.routes.lock().unwrap().unwrap_or(Proof::Complete);
+        libc.proven_version.store(version, Release);
+        routes
     }
 }

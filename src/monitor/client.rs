@@ -75,6 +75,9 @@ impl<K: Kernel> MonitorClient<K> {
 
     #[inline(always)]
     fn lookup_with(&self, active: ActiveMonitors, pages: Region) -> Option<Coverage> {
+        if !active.userfaultfd && self.observer.is_unhooked_heap(pages) {
+            return Some(Coverage::Unwatchable);
+        }
         let (lowest, highest) = &self.distrusted;
         if !active.hooks
             && lowest.load(Relaxed) < pages.end()
@@ -126,7 +129,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             return check.never_passing();
         }
         let reading = if self.monitors & USERFAULTFD == 0 { 0 } else { READING };
-        check.requiring(self.monitors, reading, self.observer.kernel.canaries())
+        check.requiring(self.monitors, reading, self.observer.kernel.canary())
     }
 
     fn subscribe(&self, listener: Arc<dyn Listener>) -> Option<Subscription> {

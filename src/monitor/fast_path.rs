@@ -2,33 +2,35 @@
 //!
 //! Async-signal-safe, all of it.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::*};
 
-use super::status::{ALIVE, Status};
+use super::status::{ALIVE, Status, UNPROVEN};
 
-/// The first bytes of a hooked function, and what they were once our patch was in. Another library
-/// that takes the function over changes them.
+/// The first bytes of two hooked functions, and their sum when the hooks were last proven. Another
+/// library that takes either function over changes them.
 #[derive(Clone, Copy)]
 pub struct PatchCanary {
-    code: &'static AtomicU64,
-    expected: u64,
+    code: [&'static AtomicU64; 2],
+    proven_sum: &'static AtomicU64,
 }
 
 impl PatchCanary {
     /// One that never changes.
     pub(super) fn none() -> Self {
-        static CONSTANT: AtomicU64 = AtomicU64::new(0);
-        Self::over(&CONSTANT)
+        static ZERO: AtomicU64 = AtomicU64::new(0);
+        Self::over([&ZERO; 2], &ZERO)
     }
 
-    pub(super) fn over(code: &'static AtomicU64) -> Self {
-        Self { code, expected: code.load(Relaxed) }
+    pub(super) fn over(code: [&'static AtomicU64; 2], proven_sum: &'static AtomicU64) -> Self {
+        Self { code, proven_sum }
     }
 
-    /// Zero while the code is unchanged.
+    /// Zero while the code is as proven. Acquire pairs with the store of a new sum, so that the entries
+    /// from before that proof are seen to be gone.
     #[inline(always)]
-    pub(super) fn difference(&self) -> u64 {
-        self.code.load(Relaxed) ^ self.expected
+    fn difference(&self) -> u64 {
+        let [first, second] = self.code;
+        first.load(Relaxed).wrapping_add(second.load(Relaxed)) ^ self.proven_sum.load(Acquire)
     }
 }
 
@@ -39,18 +41,19 @@ pub(crate) struct FastPathCheck {
     /// The bits of the status that matter, and what they must be.
     mask: u64,
     expected: u64,
-    canaries: [PatchCanary; 2],
+    canary: PatchCanary,
 }
 
 impl FastPathCheck {
     /// It fails only in a forked child.
     pub(super) fn of_process(status: &'static Status) -> Self {
-        Self { status, mask: ALIVE, expected: ALIVE, canaries: [PatchCanary::none(); 2] }
+        Self { status, mask: ALIVE, expected: ALIVE, canary: PatchCanary::none() }
     }
 
-    /// Also needs the status to have all of `set` and none of `clear`, and the canaries unchanged.
-    pub(super) fn requiring(self, set: u64, clear: u64, canaries: [PatchCanary; 2]) -> Self {
-        Self { mask: self.mask | set | clear, expected: self.expected | set, canaries, ..self }
+    /// Also needs the status to have all of `set` and none of `clear`, and libc to be as proven.
+    pub(super) fn requiring(self, set: u64, clear: u64, canary: PatchCanary) -> Self {
+        let mask = self.mask | set | clear | UNPROVEN;
+        Self { mask, expected: self.expected | set, canary, ..self }
     }
 
     /// For a rung on which every hit must ask the kernel.
@@ -60,9 +63,7 @@ impl FastPathCheck {
 
     #[inline(always)]
     pub(crate) fn passes(&self) -> bool {
-        let [first, second] = &self.canaries;
-        let status = (self.status.load() & self.mask) ^ self.expected;
-        status | first.difference() | second.difference() == 0
+        self.canary.difference() | ((self.status.load() & self.mask) ^ self.expected) == 0
     }
 
     #[inline]

@@ -9,8 +9,11 @@ pub(super) const ALIVE: u64 = 1 << 0;
 pub(super) const HOOKS: u64 = 1 << 1;
 pub(super) const USERFAULTFD: u64 = 1 << 2;
 /// The hooks work but for `brk`, so they see the heap neither shrink nor grow.
-#[allow(dead_code)]
 pub(super) const BRK_UNSEEN: u64 = 1 << 3;
+/// libc's code may have changed since the hooks were last proven.
+pub(super) const UNPROVEN: u64 = 1 << 14;
+/// A thread is proving them. It alone changes `HOOKS` and `BRK_UNSEEN`.
+pub(super) const PROVING: u64 = 1 << 15;
 /// The reader's flag: the lowest bit of a count that goes up before each read and after its handling.
 pub(super) const READING: u64 = 1 << 16;
 
@@ -34,6 +37,12 @@ impl Status {
 
     pub(crate) fn set(&self, flags: u64) {
         self.0.fetch_or(flags, AcqRel);
+    }
+
+    /// Sets `flags`, unless one of `obstacles` is set. Tells whether it did.
+    pub(super) fn set_unless(&self, flags: u64, obstacles: u64) -> bool {
+        let set = |status| (status & obstacles == 0).then_some(status | flags);
+        self.0.fetch_update(AcqRel, Acquire, set).is_ok()
     }
 
     pub(super) fn clear(&self, flags: u64) {

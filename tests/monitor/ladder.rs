@@ -86,30 +86,35 @@ fn each_monitor_touches_only_what_it_needs() {
     }
 }
 
+/// Makes hits on a thread that dies at its first system call.
+pub fn hits_survive_without_system_calls(cache: TestCache) -> bool {
+    let memory = Mapping::for_buffers(100);
+    let buffers: Vec<_> = (0..100).map(|index| memory.buffer(index)).collect();
+    let (threads, survived) = (process::thread_ids(), Arc::new(AtomicBool::new(false)));
+    let flag = survived.clone();
+    // Never joined: the filter kills the thread, at the latest when it tries to end.
+    std::thread::spawn(move || {
+        buffers.iter().for_each(|&buffer| _ = cache.warm(buffer));
+        seccomp::forbid_system_calls();
+        for &buffer in buffers.iter().cycle().take(10_000) {
+            cache.use_once(buffer);
+        }
+        flag.store(true, SeqCst);
+        std::thread::yield_now();
+    });
+    eventually("the thread is killed", || process::thread_ids() == threads);
+    survived.load(SeqCst)
+}
+
 #[test]
 fn a_hit_makes_no_system_call_where_there_are_hooks() {
     on_rungs(&WATCHING, |stage| {
         let Some(()) = seccomp::available() else {
             return;
         };
-        let (cache, memory) =
-            (stage.build(Cache::builder(), Backend::counting()), Mapping::for_buffers(100));
-        let (threads, survived) = (process::thread_ids(), Arc::new(AtomicBool::new(false)));
-        let flag = survived.clone();
-        // Never joined: the filter kills the thread, at the latest when it tries to end.
-        std::thread::spawn(move || {
-            (0..100).for_each(|index| _ = cache.warm(memory.buffer(index)));
-            let buffers: Vec<_> = (0..100).map(|index| memory.buffer(index)).collect();
-            seccomp::forbid_system_calls();
-            for &buffer in buffers.iter().cycle().take(10_000) {
-                cache.use_once(buffer);
-            }
-            flag.store(true, SeqCst);
-            std::thread::yield_now();
-        });
-        eventually("the thread is killed", || process::thread_ids() == threads);
+        let cache = stage.build(Cache::builder(), Backend::counting());
         // Userfaultfd alone is the control: there a hit asks the kernel.
-        assert_eq!(survived.load(SeqCst), stage.has_hooks());
+        assert_eq!(hits_survive_without_system_calls(cache), stage.has_hooks());
     });
 }
 

@@ -16,10 +16,13 @@ mod kinds_of_memory;
 mod ladder;
 mod loader_and_heap;
 mod operations;
+mod peers;
 mod replaced_pages;
 mod sharing;
 mod signals_and_threads;
+mod stand_in_peer;
 mod ucx;
+mod uprobes;
 
 use std::ffi::CStr;
 

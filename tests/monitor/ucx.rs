@@ -3,10 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use pincache::Cache;
-
 use crate::address_reuse::assert_sound;
-use crate::operations::{OPERATIONS, Route};
+use crate::peers::{assert_heap_is_never_stale, assert_hooks_work};
 use crate::support::rungs::{Stage, WITH_HOOKS, on_rungs};
 use crate::support::*;
 use crate::{load_library, symbol};
@@ -37,31 +35,21 @@ fn check_both(stage: Stage, cache: &TestCache) {
     assert_eq!(AWAITED.load(SeqCst), 0, "UCX went blind");
 
     // UCX's own `mremap` loses a fixed destination, so those operations are left out.
-    let names = ["munmap", "MAP_FIXED", "mremap shrinking", "MADV_DONTNEED", "MADV_FREE"];
-    for name in names {
-        let operation = OPERATIONS.iter().find(|operation| operation.name == name).unwrap();
-        let memory = Mapping::new(4);
-        // With userfaultfd blocked, the only sound way left may be to cache nothing.
-        let old = if stage.has_userfaultfd() {
-            cache.prime(memory.all())
-        } else {
-            cache.use_once(memory.all())
-        };
-        (operation.replace)(Route::Wrapper, memory.span(1, 2)).unwrap();
-        assert!(cache.is_fresh(memory.all(), old), "{} on {}", operation.name, cache.rung());
-    }
-    if stage.has_userfaultfd() && cache.backend().pins() {
+    assert_hooks_work(stage, cache, &["mremap away", "mremap onto", "MREMAP_DONTUNMAP"]);
+    assert_heap_is_never_stale(cache);
+    if cache.backend().pins() {
         assert_sound(cache, Source::Malloc, 8000);
-        assert_sound(cache, Source::InlineMunmap, 8000);
+        if stage.has_userfaultfd() {
+            assert_sound(cache, Source::InlineMunmap, 8000);
+        }
     }
-    eprintln!("{}: {}", cache.rung(), cache.rung_reason());
 }
 
 #[test]
 fn loaded_before_us() {
     on_rungs(&WITH_HOOKS, |stage| {
         let Some(()) = start_ucx() else { return };
-        check_both(stage, &Cache::builder().build(Backend::pinning_if_possible()).unwrap());
+        check_both(stage, &stage.cache());
     });
 }
 

@@ -2,7 +2,7 @@
 # Installs what `make test-compat`, `test-system` and `bench-peers` need, on Debian for x86-64.
 # Each step is skipped when its result is there. Only missing Debian packages need root or sudo.
 #
-# Usage: install.sh [packages] [kernel] [conda]     (all three by default)
+# Usage: install.sh [packages] [kernel] [conda] [glibc]     (all four by default)
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/system/paths.sh
@@ -71,26 +71,43 @@ conda_is_complete() {
     done
 }
 
-install_conda() {
-    ! conda_is_complete || return 0
+# from_conda_forge PREFIX PACKAGE...
+from_conda_forge() {
+    prefix=$1
+    shift
     tool=$(command -v micromamba || command -v mamba || command -v conda) || {
-        echo "install.sh: Open MPI 5.0 and UCX 1.22 come from conda-forge: put micromamba, mamba or conda on the PATH" >&2
+        echo "install.sh: $* come from conda-forge: put micromamba, mamba or conda on the PATH" >&2
         return 1
     }
     verb=create
-    [ ! -d "$PINCACHE_CONDA_PREFIX/conda-meta" ] || verb=install
-    # shellcheck disable=SC2086 # a list of words
-    "$tool" "$verb" --yes --quiet --prefix "$PINCACHE_CONDA_PREFIX" --override-channels --channel conda-forge $conda_packages
+    [ ! -d "$prefix/conda-meta" ] || verb=install
+    "$tool" "$verb" --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
 }
 
-[ $# -gt 0 ] || set -- packages kernel conda
+install_conda() {
+    # shellcheck disable=SC2086 # a list of words
+    conda_is_complete || from_conda_forge "$PINCACHE_CONDA_PREFIX" $conda_packages
+}
+
+# These sysroots have the glibc of AlmaLinux 8 and 9, and of Rocky Linux 10.
+install_glibc() {
+    for version in $glibc_versions; do
+        root=$PINCACHE_GLIBC_PREFIX-$version
+        if [ ! -e "$root/x86_64-conda-linux-gnu/sysroot/lib64/libc.so.6" ] || [ ! -e "$root/lib/libgcc_s.so.1" ]; then
+            from_conda_forge "$root" "sysroot_linux-64=$version" libgcc
+        fi
+    done
+}
+
+[ $# -gt 0 ] || set -- packages kernel conda glibc
 for step; do
     case $step in
     packages) install_packages ;;
     kernel) install_kernel ;;
     conda) install_conda ;;
+    glibc) install_glibc ;;
     *)
-        echo "usage: install.sh [packages] [kernel] [conda]" >&2
+        echo "usage: install.sh [packages] [kernel] [conda] [glibc]" >&2
         exit 2
         ;;
     esac

@@ -1,9 +1,10 @@
 # Tests on real verbs and real MPI programs. tests/system/install.sh installs what they need.
 
-.PHONY: test-system test-system-guest test-system-host
+.PHONY: test-system test-system-guest test-system-host test-system-libc
 
-# One after the other even under -j: both build the Open MPI component, and both want every core.
+# One after the other even under -j: they build the same library, and each wants every core.
 test-system:
+	$(MAKE) --no-print-directory test-system-libc
 	$(MAKE) --no-print-directory test-system-guest
 	$(MAKE) --no-print-directory test-system-host
 
@@ -13,3 +14,8 @@ test-system-guest:
 
 test-system-host:
 	. tests/system/paths.sh && tests/system/host/run.sh
+
+# The hooks beside UCX, Open MPI and libfabric, and on other versions of glibc.
+test-system-libc:
+	tests/system/install.sh packages conda glibc
+	tests/system/libc/run.sh

@@ -7,6 +7,7 @@ mod device_memory;
 mod hits;
 mod misses;
 mod monitors;
+mod patches;
 mod reaper;
 mod refusals;
 mod releases;

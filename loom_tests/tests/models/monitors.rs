@@ -1,7 +1,7 @@
 //! The hooks, the userfaultfd reader, and what is known about mappings.
 
 use pincache::Rung;
-use pincache_loom_tests::{Pages, World, check, check_large, region};
+use pincache_loom_tests::{Pages, World, check, check_huge, check_large, region};
 
 const WITH_USERFAULTFD: [Rung; 2] = [Rung::HooksAndUserfaultfd, Rung::Userfaultfd];
 
@@ -187,7 +187,7 @@ fn a_miss_during_a_step_down_leaves_nothing_cached() {
 #[test]
 fn two_lookups_that_notice_a_patch_at_once_both_find_nothing() {
     for rung in [Rung::Hooks, Rung::HooksAndUserfaultfd] {
-        check_large(move || {
+        check_huge(move || {
             let world = World::on(rung);
             world.memory.load_peer();
             world.touch(0..1);

@@ -1,6 +1,5 @@
 //! The real system: libc's hooks, userfaultfd, and the process's one observer.
 
-mod canaries;
 mod hooks;
 pub(super) mod ladder;
 mod maps;

@@ -1,6 +1,5 @@
-//! Proves that a monitor works in this process, by replacing a page and seeing it reported.
+//! Proves that userfaultfd works in this process, by replacing a page and seeing it reported.
 
-use std::ffi::c_void;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -47,34 +46,6 @@ impl Probe {
 
 fn failed(call: &str, errno: i32) -> String {
     format!("{call} failed in the self-test: {}", io::Error::from_raw_os_error(errno))
-}
-
-/// Calls libc as the program does, through whatever interposes on it.
-pub(super) fn hooks(process: &Process) -> Result<(), String> {
-    // Only hooks report a change as imminent, so userfaultfd cannot pass the test for them.
-    let (probe, _subscription) =
-        Probe::new(process, |change| matches!(change, Change::Imminent { .. }))?;
-    let (page, len) = (probe.pages.addr() as *mut c_void, probe.pages.len());
-    // SAFETY: each call acts on the probe's pages alone, which only the last two give up.
-    let calls: [(&str, &dyn Fn()); 5] = unsafe {
-        [
-            ("mmap", &|| _ = libc::mmap(page, len, READ_WRITE, PRIVATE | libc::MAP_FIXED, -1, 0)),
-            ("madvise", &|| _ = libc::madvise(page, len, libc::MADV_DONTNEED)),
-            ("syscall", &|| {
-                _ = libc::syscall(libc::SYS_madvise, page, len, libc::MADV_DONTNEED as usize)
-            }),
-            ("mremap", &|| _ = libc::mremap(page, len, len / 2, 0)),
-            ("munmap", &|| _ = libc::munmap(page, len / 2)),
-        ]
-    };
-    let unseen = calls.map(|(name, call)| {
-        call();
-        (!probe.heard.swap(false, Relaxed)).then_some(name)
-    });
-    match unseen.into_iter().flatten().next() {
-        Some(name) => Err(format!("the self-test's {name} did not reach the hook")),
-        None => Ok(()),
-    }
 }
 
 pub(super) fn userfaultfd(process: &Process) -> Result<(), String> {

@@ -4,56 +4,63 @@
 //! architecture allows while other processors run the code.
 
 use std::arch::{asm, naked_asm};
-use std::ffi::c_long;
 use std::sync::atomic::{AtomicU32, Ordering::Release};
 
-use super::calls::{HOOKED, dispatch};
+use super::entry::enter;
+use super::function::{Function, intercepted};
+use super::wrapper::{Edit, Site};
 use crate::Region;
 
-pub(super) type Jump = u32;
 pub(super) const JUMP_REACH: usize = 1 << 27;
 
 const WORD: usize = size_of::<u32>();
 const SVC: u32 = 0xd400_0001;
-const NOP: u32 = 0xd503_201f;
-const BTI_C: u32 = 0xd503_245f;
 const BRANCH: u32 = 0x1400_0000;
-/// In `syscall()`: `mov w8, w0`.
-const NUMBER_FROM_ARGUMENT: u32 = 0x2a00_03e8;
 
-fn words(code: &[u8]) -> impl Iterator<Item = u32> {
-    code.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes))
-}
-
-/// The ways in which other libraries and debuggers take over a function: `b`, `brk`, or an early `br`.
-pub(super) fn begins_with_jump(code: &[u8]) -> bool {
-    let first = words(code).find(|word| ![NOP, BTI_C].contains(word)).unwrap_or(BRANCH);
-    first & 0xfc00_0000 == BRANCH
-        || first & 0xffe0_001f == 0xd420_0000
-        || words(code).take(6).any(|word| word & 0xffff_fc1f == 0xd61f_0000)
-}
-
-/// Each `svc` after the instruction that loads the expected number.
-pub(super) fn sites(code: &[u8], number: Option<c_long>) -> Vec<usize> {
-    // `mov x8, #number`
-    let load = number.map_or(NUMBER_FROM_ARGUMENT, |number| 0xd280_0008 | (number as u32) << 5);
-    let after_load = words(code).enumerate().skip_while(|(_, word)| *word != load);
-    after_load.filter(|(_, word)| *word == SVC).map(|(index, _)| index * WORD).collect()
-}
-
-pub(super) fn jump(from: usize, to: usize) -> Jump {
+fn jump(from: usize, to: usize) -> u32 {
     BRANCH | (to.wrapping_sub(from) / WORD) as u32 & 0x03ff_ffff
 }
 
+/// Finds the sites, and writes their stubs.
+pub(super) struct Planner {
+    base: usize,
+    stubs: Vec<u8>,
+}
+
+impl Planner {
+    /// The stubs are to stand at `base`.
+    pub(super) fn new(base: usize) -> Self {
+        Self { base, stubs: Vec::new() }
+    }
+
+    pub(super) fn stubs(&self) -> &[u8] {
+        &self.stubs
+    }
+
+    /// A site for every `svc` instruction in the function, or `None`.
+    pub(super) fn divert(&mut self, function: &Function) -> Option<Vec<Site>> {
+        let mut sites = Vec::new();
+        for addr in (function.code.addr()..function.code.end()).step_by(WORD) {
+            if *function.original_from(addr).first_chunk()? == SVC.to_le_bytes() {
+                let at = self.base + self.stubs.len();
+                self.stubs.extend(stub(at, addr, function.number.is_none()));
+                let bytes = jump(addr, at).to_le_bytes().into();
+                sites.push(Site { jump: Edit { addr, bytes }, relay: None });
+            }
+        }
+        Some(sites)
+    }
+}
+
 /// The stub that is to stand at `at`.
-pub(super) fn stub(at: usize, site: usize, number: Option<c_long>) -> Vec<u8> {
+fn stub(at: usize, site: usize, makes_any_call: bool) -> Vec<u8> {
     let mut code: Vec<u32> = Vec::new();
     let jump_back = |code: &[u32]| jump(at + code.len() * WORD, site + WORD);
-    if number.is_none() {
+    if makes_any_call {
         // Other calls, such as clone and rt_sigreturn, must be made on an untouched stack.
-        for (index, (_, hooked)) in HOOKED.iter().enumerate() {
-            let tests_left = (HOOKED.len() - 1 - index) as u32;
-            code.push(0x7100_011f | (*hooked as u32) << 10); // cmp w8, #hooked
+        for (index, (_, hooked)) in intercepted().enumerate() {
+            let tests_left = (intercepted().count() - 1 - index) as u32;
+            code.push(0x7100_011f | (hooked as u32) << 10); // cmp w8, #hooked
             code.push(0x5400_0000 | (2 * tests_left + 3) << 5); // b.eq past the jump back
         }
         code.push(SVC);
@@ -90,7 +97,7 @@ unsafe extern "C" fn trampoline() {
         "str q\\n, [sp, #176 + 16 * \\n]",
         ".endr",
         "mov x0, sp",
-        "bl {dispatch}",
+        "bl {enter}",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
         "ldr q\\n, [sp, #176 + 16 * \\n]",
         ".endr",
@@ -102,17 +109,14 @@ unsafe extern "C" fn trampoline() {
         "mov sp, x29",
         "ldp x29, x30, [sp], #16",
         "ret",
-        dispatch = sym dispatch,
+        enter = sym enter,
     )
 }
 
-pub(super) fn can_write_jump(site: usize) -> bool {
-    site % WORD == 0
-}
-
 /// # Safety
-/// `site` is a writable `svc` instruction.
-pub(super) unsafe fn write_jump(site: usize, jump: Jump) {
+/// It is the jump of one of the planner's sites, which is writable.
+pub(super) unsafe fn write_jump(jump: &Edit) {
+    let (site, jump) = (jump.addr, bytemuck::pod_read_unaligned(&jump.bytes));
     // SAFETY: the caller's promise.
     unsafe {
         AtomicU32::from_ptr(site as *mut u32).store(jump, Release);

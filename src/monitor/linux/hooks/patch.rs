@@ -1,126 +1,114 @@
-//! Finds libc's wrappers and patches them: once, all or none, and for the life of the process.
+//! Writes the patches into libc. They stay for the life of the process.
 
-use std::ffi::{CStr, c_long, c_void};
-use std::fs::File;
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
+use std::io;
 use std::num::NonZeroUsize;
-use std::ptr::{self, NonNull};
-use std::slice;
-use std::sync::atomic::AtomicU64;
+use std::ptr::NonNull;
 
-use nix::fcntl::{Flock, FlockArg};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
 use super::arch;
-use super::calls::HOOKED;
-use crate::monitor::fast_path::PatchCanary;
-use crate::monitor::linux::canaries;
+use super::function::{Function, open, with_padding};
+use super::wrapper::{self, Edit, Wrapper};
+use crate::os::raw::{self, Fd};
 use crate::{Region, os};
 
-const RTLD_DL_SYMENT: i32 = 1;
 const READ_EXECUTE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_EXEC);
 const SEARCH_STEP: usize = 1 << 20;
 
-/// One of libc's wrappers.
-pub(crate) struct Function {
-    name: &'static CStr,
-    /// `None` for `syscall()`, which makes any call.
-    number: Option<c_long>,
-    code: Region,
-}
-
-/// An instruction that is to become a jump.
-struct Site {
-    addr: usize,
-    number: Option<c_long>,
-}
-
-/// libc's own definitions, whatever interposes on them.
-pub(crate) fn locate() -> Result<Vec<Function>, String> {
-    // SAFETY: NOLOAD runs no constructor, and libc is never unloaded.
-    let libc = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    if libc.is_null() {
-        return Err("libc.so.6 is not loaded".into());
-    }
-    let mut namespace: c_long = 0;
-    // SAFETY: this request writes one `Lmid_t`.
-    unsafe { libc::dlinfo(libc, libc::RTLD_DI_LMID, (&raw mut namespace).cast()) };
-    if namespace != libc::LM_ID_BASE {
-        return Err("this library was loaded with dlmopen, and has a libc of its own".into());
-    }
-    let wanted =
-        HOOKED.iter().map(|&(name, number)| (name, Some(number))).chain([(c"syscall", None)]);
-    wanted
-        .map(|(name, number)| {
-            let code =
-                code_of(libc, name).ok_or_else(|| format!("libc has no function {name:?}"))?;
-            Ok(Function { name, number, code })
-        })
-        .collect()
-}
-
-fn code_of(library: *mut c_void, name: &CStr) -> Option<Region> {
-    let mut symbol: *mut c_void = ptr::null_mut();
-    // SAFETY: `library` is a handle, and dladdr1 leaves `symbol` null or points it at a symbol.
-    unsafe {
-        let addr = libc::dlsym(library, name.as_ptr());
-        libc::dladdr1(addr, MaybeUninit::uninit().as_mut_ptr(), &raw mut symbol, RTLD_DL_SYMENT);
-        let len = symbol.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize;
-        (len > 0).then(|| Region::new(addr.expose_provenance(), len))
-    }
-}
-
-pub(crate) fn install(functions: &[Function], page_size: usize) -> Result<(), String> {
-    // Another copy of this library shares no variable with us, but does share this file. Without the
-    // lock it could make a page read-only again while we write to it.
-    let maps = File::open("/proc/self/maps")
-        .map_err(|error| format!("cannot open /proc/self/maps: {error}"))?;
-    let _lock = Flock::lock(maps, FlockArg::LockExclusive)
-        .map_err(|(_, error)| format!("cannot lock: {error}"))?;
-    if !canaries::all().is_empty() {
+/// Gives every site a stub, and diverts those that no other library's patch covers.
+pub(super) fn install(functions: Vec<Function>, page_size: usize) -> Result<(), String> {
+    let _lock = PatchLock::take().map_err(|errno| {
+        format!("cannot lock /proc/self/maps: {}", io::Error::from_raw_os_error(errno))
+    })?;
+    if !wrapper::all().is_empty() {
         return Ok(());
     }
 
-    let mut sites = Vec::new();
+    let stub_page = StubPage::near(functions[0].code.addr(), page_size)?;
+    let mut planner = arch::Planner::new(stub_page.0.addr().get());
+    let mut wrappers = Vec::new();
     for function in functions {
-        sites.extend(recognise(function)?);
+        let (name, sites) = (function.name, planner.divert(&function).unwrap_or_default());
+        let wrapper = Wrapper::new(function, sites);
+        if wrapper.sites.is_empty() && wrapper.function.is_essential() {
+            return Err(format!("the code of libc's {name:?} is not recognised"));
+        }
+        if is_taken(&wrapper) {
+            return Err(format!("another library has patched libc's {name:?}"));
+        }
+        wrappers.push(wrapper);
     }
-    let stubs = StubPage::near(sites[0].addr, page_size)?;
-    let jumps = stubs.fill(&sites)?;
-    let text = WritableText::covering(&sites, page_size)?;
+    stub_page.fill(planner.stubs())?;
+    let text = WritableText::covering(&wrappers, page_size)?;
+    let edits = wrappers.iter().flat_map(|wrapper| &wrapper.sites);
+    for Edit { addr, bytes } in edits.filter_map(|site| site.relay.as_ref()) {
+        // SAFETY: writable padding, which no thread runs.
+        unsafe { (*addr as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
     // No handler may run into a half-written site on the thread that is writing it.
     os::without_signals(|| {
-        for (site, jump) in sites.iter().zip(&jumps) {
-            // SAFETY: the site was recognised and is writable, and its stub is in place for good.
-            unsafe { arch::write_jump(site.addr, *jump) };
+        for jump in wrappers.iter().flat_map(Wrapper::missing_jumps) {
+            // SAFETY: the planner's own jump, whose site is writable and whose stub is in place for good.
+            unsafe { arch::write_jump(jump) };
         }
     });
-    std::mem::forget(stubs);
+    std::mem::forget(stub_page);
     drop(text);
-
-    let first_word = |function: &Function| {
-        // SAFETY: aligned, and in libc's text, which stays mapped. It is only loaded, with `Relaxed`.
-        PatchCanary::over(unsafe { AtomicU64::from_ptr((function.code.addr() & !7) as *mut u64) })
-    };
-    canaries::publish(functions.iter().map(first_word).collect());
+    wrapper::publish(wrappers);
     Ok(())
 }
 
-fn recognise(function: &Function) -> Result<Vec<Site>, String> {
-    let Function { name, number, code } = *function;
-    // SAFETY: the symbol's extent, in libc's text.
-    let bytes = unsafe { slice::from_raw_parts(code.addr() as *const u8, code.len()) };
-    if arch::begins_with_jump(bytes) {
-        return Err(format!("another library has patched libc's {name:?}"));
+/// Whether someone is using what we cannot do without: the padding, or the site in `syscall()`. That
+/// is how a second copy of this library finds the first.
+fn is_taken(wrapper: &Wrapper) -> bool {
+    let Wrapper { function, sites, .. } = wrapper;
+    let mut relays = sites.iter().filter_map(|site| site.relay.as_ref());
+    relays.any(|relay| !function.is_unpatched(relay.addr, relay.bytes.len()))
+        || (function.number.is_none() && wrapper.missing_jumps().count() < sites.len())
+}
+
+/// Diverts the sites that another library has laid bare by restoring libc's code. It neither allocates
+/// nor locks. The caller's test shows whether it worked.
+///
+/// That library may still be at work on the same page, and if both used `mprotect`, each could make the
+/// page read-only under the other's write. A write to `/proc/self/mem` needs no permission changed. It
+/// is not certain to be atomic, but nor was the one that has just restored these bytes.
+pub(super) fn mend(wrapper: &Wrapper) {
+    for Edit { addr, bytes } in wrapper.missing_jumps() {
+        let Ok(memory) = open(c"/proc/self/mem", libc::O_WRONLY) else { return };
+        let args = [memory.0, bytes.as_ptr().expose_provenance(), bytes.len(), *addr];
+        // SAFETY: the site has its original instruction, and its relay and stub are in place.
+        let _ = unsafe { raw::call(libc::SYS_pwrite64, args) };
     }
-    let site_at = |offset: usize| {
-        let addr = code.addr() + offset;
-        arch::can_write_jump(addr).then_some(Site { addr, number })
-    };
-    let sites: Option<Vec<Site>> = arch::sites(bytes, number).into_iter().map(site_at).collect();
-    sites
-        .filter(|sites| !sites.is_empty())
-        .ok_or_else(|| format!("the code of libc's {name:?} is not recognised"))
+}
+
+/// Another copy of this library shares no variable with us, but does share a file. Without the lock it
+/// could make a page read-only again while we write to it.
+struct PatchLock(Fd);
+
+impl PatchLock {
+    fn take() -> Result<Self, i32> {
+        let lock = Self(open(c"/proc/self/maps", libc::O_RDONLY)?);
+        loop {
+            match lock.flock(libc::LOCK_EX) {
+                Err(libc::EINTR) => {}
+                result => return result.map(|_| lock),
+            }
+        }
+    }
+
+    fn flock(&self, operation: i32) -> Result<usize, i32> {
+        // SAFETY: it touches no memory.
+        unsafe { raw::call(libc::SYS_flock, [self.0.0, operation as usize]) }
+    }
+}
+
+impl Drop for PatchLock {
+    /// Closing would not do, since a child that was forked meanwhile keeps the file open.
+    fn drop(&mut self) {
+        let _ = self.flock(libc::LOCK_UN);
+    }
 }
 
 /// A page for the stubs, unmapped again if it is dropped.
@@ -146,28 +134,19 @@ impl StubPage {
             .ok_or("no page is free near libc".into())
     }
 
-    /// Writes the stubs, makes them executable, and returns the jump to each.
-    fn fill(&self, sites: &[Site]) -> Result<Vec<arch::Jump>, String> {
-        let mut code = Vec::new();
-        let mut jumps = Vec::new();
-        for site in sites {
-            let stub = self.0.addr().get() + code.len();
-            jumps.push(arch::jump(site.addr, stub));
-            code.extend(arch::stub(stub, site.addr, site.number));
-        }
+    /// Writes the stubs, and makes them executable.
+    fn fill(&self, code: &[u8]) -> Result<(), String> {
         if code.len() > self.1.get() {
             return Err("the stubs do not fit a page".into());
         }
         // SAFETY: the page is ours, writable until now, and large enough.
         unsafe {
-            self.0
-                .cast::<u8>()
-                .copy_from_nonoverlapping(NonNull::from(&code[..]).cast(), code.len());
+            self.0.cast::<u8>().copy_from_nonoverlapping(NonNull::from(code).cast(), code.len());
             arch::sync_instructions(Region::new(self.0.addr().get(), code.len()));
             mprotect(self.0, self.1.get(), READ_EXECUTE)
                 .map_err(|error| format!("cannot make code executable: {error}"))?;
         }
-        Ok(jumps)
+        Ok(())
     }
 }
 
@@ -182,11 +161,9 @@ impl Drop for StubPage {
 struct WritableText(NonNull<c_void>, usize);
 
 impl WritableText {
-    fn covering(sites: &[Site], page_size: usize) -> Result<Self, String> {
-        let all = sites
-            .iter()
-            .map(|site| Region::new(site.addr, size_of::<arch::Jump>()))
-            .reduce(Region::hull);
+    fn covering(wrappers: &[Wrapper], page_size: usize) -> Result<Self, String> {
+        let all =
+            wrappers.iter().map(|wrapper| with_padding(wrapper.function.code)).reduce(Region::hull);
         let pages =
             all.and_then(|all| all.whole_pages(page_size)).ok_or("there is nothing to patch")?;
         let start = NonNull::new(pages.addr() as *mut c_void).ok_or("libc is at address zero")?;

@@ -1,21 +1,31 @@
 //! Starts the hooks for a cache.
 
-use super::patch;
+use super::{function, heap, patch, wrapper};
 use crate::monitor::linux::process::Process;
-use crate::monitor::linux::self_test;
-use crate::monitor::status::HOOKS;
+use crate::monitor::status::{HOOKS, PROVING, UNPROVEN};
+use crate::sync::poll;
+
+/// A cache keeps the monitors that it starts with, so it waits a second or so for another thread's proof.
+const POLLS_FOR_A_PROOF: usize = 15_000;
 
 /// Patches libc unless that is done, and tells whether the hooks work. It asks the loader, so call
 /// it with no lock held.
 pub(crate) fn start(process: &Process) -> Result<(), String> {
-    patch::install(&patch::locate()?, process.page_size)?;
+    if wrapper::all().is_empty() {
+        heap::locate();
+        patch::install(function::locate()?, process.page_size)?;
+    }
     let observer = &process.observer;
-    if !observer.status.has(HOOKS) {
-        self_test::hooks(process)?;
-        observer.status.set(HOOKS);
+    observer.status.set_unless(UNPROVEN, HOOKS | PROVING);
+    let mut works = false;
+    poll(POLLS_FOR_A_PROOF, || {
+        let was_busy = observer.status.has(PROVING);
+        works = observer.working() & HOOKS != 0;
+        works || !(was_busy || observer.status.has(HOOKS | PROVING | UNPROVEN))
+    });
+    match wrapper::first_essential_failure() {
+        _ if works => Ok(()),
+        Some(name) => Err(format!("the self-test of libc's {name:?} did not reach the hook")),
+        None => Err("another library is patching libc".into()),
     }
-    if observer.working() & HOOKS == 0 {
-        return Err("another library has patched libc over the hooks".into());
-    }
-    Ok(())
 }

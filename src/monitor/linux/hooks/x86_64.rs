@@ -1,7 +1,9 @@
 //! The hooks' machine code for x86-64.
 //!
-//! A site is the five-byte instruction just before `syscall`. It becomes a five-byte jump, so a
-//! thread is never in the middle of the bytes that change.
+//! A site is the `syscall` instruction. It has room only for a short jump, which leads to a *relay*: a
+//! long jump in padding nearby. Where that will not do, the site is the five-byte instruction before
+//! `syscall`. That one must not be the function's first, because the kernel removes a uprobe by putting
+//! back the first byte from libc's file, which would ruin a jump.
 
 use std::arch::{asm, naked_asm};
 use std::ffi::c_long;
@@ -12,20 +14,23 @@ use linux_raw_sys::general::membarrier_cmd::{
     MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE,
 };
 
-use super::calls::{HOOKED, dispatch};
+use super::entry::enter;
+use super::function::{ALIGNMENT, Function, intercepted};
+use super::wrapper::{Edit, Site};
+use super::x86_decode::{Role, decode};
 use crate::Region;
 use crate::os::raw;
 
-pub(super) type Jump = [u8; 5];
 pub(super) const JUMP_REACH: usize = 1 << 31;
 
-const SYSCALL: [u8; 2] = [0x0f, 0x05];
-const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const SHORT_JUMP_LEN: usize = 2;
+const JUMP_LEN: usize = 5;
+const ENDBR64_LEN: usize = 4;
 const JUMP_TO_SELF: [u8; 2] = [0xeb, 0xfe];
 const CACHE_LINE: usize = 64;
 
 /// `mov $number, %eax`, or in `syscall()` the `mov 8(%rsp), %r9` that loads the last argument.
-fn displaced(number: Option<c_long>) -> Jump {
+fn last_load(number: Option<c_long>) -> [u8; JUMP_LEN] {
     number.map_or([0x4c, 0x8b, 0x4c, 0x24, 0x08], |number| with_operand(0xb8, number as u32))
 }
 
@@ -34,41 +39,138 @@ fn with_operand(opcode: u8, operand: u32) -> [u8; 5] {
     [opcode, a, b, c, d]
 }
 
-/// The ways in which other libraries and debuggers take over a function.
-pub(super) fn begins_with_jump(code: &[u8]) -> bool {
-    let code = code.strip_prefix(&ENDBR64).unwrap_or(code);
-    matches!(code, [0xe9 | 0xeb | 0xcc, ..] | [0xff, 0x25, ..] | [0x48 | 0x49, 0xb8..=0xbf, ..])
+fn jump(from: usize, to: usize) -> Edit {
+    let distance = to.wrapping_sub(from + JUMP_LEN) as u32;
+    Edit { addr: from, bytes: with_operand(0xe9, distance).into() }
 }
 
-pub(super) fn sites(code: &[u8], number: Option<c_long>) -> Vec<usize> {
-    let pattern = [&displaced(number)[..], &SYSCALL].concat();
-    (0..code.len()).filter(|&offset| code[offset..].starts_with(&pattern)).collect()
+fn short_jump(from: usize, to: usize) -> Option<Edit> {
+    let distance = i8::try_from(to.wrapping_sub(from + SHORT_JUMP_LEN) as isize).ok()?;
+    Some(Edit { addr: from, bytes: vec![0xeb, distance as u8] })
 }
 
-pub(super) fn jump(from: usize, to: usize) -> Jump {
-    with_operand(0xe9, to.wrapping_sub(from + size_of::<Jump>()) as u32)
+/// Each instruction of `code`, which stands at `start`, up to the first that is not known.
+fn instructions(start: usize, code: &[u8]) -> impl Iterator<Item = (Region, Role)> {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let (len, role) = decode(&code[offset..])?;
+        offset += len;
+        Some((Region::new(start + offset - len, len), role))
+    })
 }
 
-/// The stub that is to stand at `at`.
-pub(super) fn stub(at: usize, site: usize, number: Option<c_long>) -> Vec<u8> {
-    let syscall_instruction = site + size_of::<Jump>();
-    let mut code = displaced(number).to_vec();
-    if number.is_none() {
-        // Other calls, such as clone and rt_sigreturn, must be made in place and on an untouched stack.
-        for (index, (_, hooked)) in HOOKED.iter().enumerate() {
-            let tests_left = HOOKED.len() - 1 - index;
-            code.extend(with_operand(0x3d, *hooked as u32)); // cmp $hooked, %eax
-            code.extend([0x74, (tests_left * 7 + size_of::<Jump>()) as u8]); // je past the jump back
+/// The runs of no-ops that nothing runs: after each `ret` or `jmp`, after the function, and before it.
+fn padding(function: &Function) -> Vec<Region> {
+    let start = function.code.addr();
+    let mut runs = Vec::new();
+    let mut run_start = None;
+    for (at, role) in instructions(start, function.original_from(start)) {
+        match (role, run_start) {
+            (Role::Nop, Some(from)) => {
+                runs.pop_if(|run: &mut Region| run.addr() == from);
+                runs.push(Region::between(from, at.end()));
+            }
+            _ => {
+                run_start =
+                    (role == Role::Exit || at.end() == function.code.end()).then(|| at.end())
+            }
         }
-        code.extend(jump(at + code.len(), syscall_instruction));
     }
-    code.extend([0x48, 0x8d, 0x64, 0x24, 0x80]); // lea -128(%rsp), %rsp: skips the red zone
-    code.extend([0x49, 0xbb]); // movabs $trampoline, %r11, which `syscall` clobbers too
-    code.extend((trampoline as *const ()).addr().to_le_bytes());
-    code.extend([0x41, 0xff, 0xd3]); // call *%r11
-    code.extend([0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0]); // lea 128(%rsp), %rsp
-    code.extend(jump(at + code.len(), syscall_instruction + SYSCALL.len()));
-    code
+    // Code cannot be decoded backwards, but a long no-op's opcode is not mistaken for anything else.
+    let is_padding = |run: &Region| {
+        let code = &function.original_from(run.addr())[..run.len()];
+        let nops = instructions(run.addr(), code).take_while(|(_, role)| *role == Role::Nop);
+        code.starts_with(&[0x0f, 0x1f]) && nops.last().is_some_and(|(at, _)| at.end() == start)
+    };
+    let before = (JUMP_LEN..ALIGNMENT).rev().map(|len| Region::new(start - len, len));
+    runs.extend(before.into_iter().find(is_padding));
+    runs
+}
+
+/// Chooses the sites and their relays, and writes their stubs.
+pub(super) struct Planner {
+    base: usize,
+    stubs: Vec<u8>,
+    /// Neighbouring functions share the padding between them.
+    relays: Vec<usize>,
+}
+
+impl Planner {
+    /// The stubs are to stand at `base`.
+    pub(super) fn new(base: usize) -> Self {
+        Self { base, stubs: Vec::new(), relays: Vec::new() }
+    }
+
+    pub(super) fn stubs(&self) -> &[u8] {
+        &self.stubs
+    }
+
+    fn here(&self) -> usize {
+        self.base + self.stubs.len()
+    }
+
+    /// A site for every `syscall` instruction in the function, or `None`.
+    pub(super) fn divert(&mut self, function: &Function) -> Option<Vec<Site>> {
+        let start = function.code.addr();
+        let code = &function.original_from(start)[..function.code.len()];
+        let all: Vec<_> = instructions(start, code).collect();
+        if all.last()?.0.end() != function.code.end() || all[0].1 == Role::Syscall {
+            return None;
+        }
+        let mut sites = Vec::new();
+        for pair in all.windows(2).filter(|pair| pair[1].1 == Role::Syscall) {
+            let (before, syscall) = (pair[0].0, pair[1].0);
+            let site = self.at_syscall(function, syscall);
+            sites.push(site.or_else(|| self.before_syscall(function, before))?);
+            self.call_trampoline(syscall.end());
+        }
+        Some(sites)
+    }
+
+    fn at_syscall(&mut self, function: &Function, syscall: Region) -> Option<Site> {
+        // Threads sleep in `syscall()`. They must do so in libc, where their stacks can be unwound.
+        if function.number.is_none() || bytes_left_in_line(syscall.addr()) < SHORT_JUMP_LEN {
+            return None;
+        }
+        let (to_relay, relay) = padding(function)
+            .into_iter()
+            .flat_map(|run| run.addr()..run.end().saturating_sub(JUMP_LEN - 1))
+            .filter(|addr| self.relays.iter().all(|taken| taken.abs_diff(*addr) >= JUMP_LEN))
+            .find_map(|addr| Some((short_jump(syscall.addr(), addr)?, addr)))?;
+        self.relays.push(relay);
+        Some(Site { jump: to_relay, relay: Some(jump(relay, self.here())) })
+    }
+
+    fn before_syscall(&mut self, function: &Function, load: Region) -> Option<Site> {
+        let expected = last_load(function.number);
+        if function.original_from(load.addr())[..load.len()] != expected
+            || load.addr() <= function.code.addr() + ENDBR64_LEN
+            || !can_write_jump(load.addr())
+        {
+            return None;
+        }
+        let site = Site { jump: jump(load.addr(), self.here()), relay: None };
+        self.stubs.extend(expected);
+        if function.number.is_none() {
+            // Other calls, such as clone and rt_sigreturn, must be made in place and on an untouched stack.
+            for (index, (_, number)) in intercepted().enumerate() {
+                let tests_left = intercepted().count() - 1 - index;
+                self.stubs.extend(with_operand(0x3d, number as u32)); // cmp $number, %eax
+                self.stubs.extend([0x74, (tests_left * 7 + JUMP_LEN) as u8]); // je past the jump back
+            }
+            self.stubs.extend(jump(self.here(), load.end()).bytes);
+        }
+        Some(site)
+    }
+
+    fn call_trampoline(&mut self, resume: usize) {
+        self.stubs.extend([0x48, 0x8d, 0x64, 0x24, 0x80]); // lea -128(%rsp), %rsp: skips the red zone
+        self.stubs.extend([0x49, 0xbb]); // movabs $trampoline, %r11, which `syscall` clobbers too
+        self.stubs.extend((trampoline as *const ()).addr().to_le_bytes());
+        self.stubs.extend([0x41, 0xff, 0xd3]); // call *%r11
+        self.stubs.extend([0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0]); // lea 128(%rsp), %rsp
+        self.stubs.extend(jump(self.here(), resume).bytes);
+    }
 }
 
 /// Stands in for the `syscall` instruction, so it changes only `rax`, `rcx`, `r11` and the flags.
@@ -87,7 +189,7 @@ unsafe extern "C" fn trampoline() {
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
         "movaps [rsp + 16 * \\n], xmm\\n",
         ".endr",
-        "call {dispatch}",
+        "call {enter}",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
         "movaps xmm\\n, [rsp + 16 * \\n]",
         ".endr",
@@ -96,7 +198,7 @@ unsafe extern "C" fn trampoline() {
         "pop \\register",
         ".endr",
         "ret",
-        dispatch = sym dispatch,
+        enter = sym enter,
     )
 }
 
@@ -109,16 +211,17 @@ fn membarrier(command: membarrier_cmd) -> bool {
     unsafe { raw::call(libc::SYS_membarrier, [command as usize]) }.is_ok()
 }
 
-pub(super) fn can_write_jump(site: usize) -> bool {
+fn can_write_jump(site: usize) -> bool {
     let room = bytes_left_in_line(site);
-    room >= size_of::<Jump>()
+    room >= JUMP_LEN
         || (room >= JUMP_TO_SELF.len()
             && membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE))
 }
 
 /// # Safety
-/// `site` is writable, is a five-byte instruction, and passed [`can_write_jump`].
-pub(super) unsafe fn write_jump(site: usize, jump: Jump) {
+/// It is the jump of one of the planner's sites, which is writable.
+pub(super) unsafe fn write_jump(jump: &Edit) {
+    let (site, jump) = (jump.addr, &jump.bytes);
     let (head, tail) = jump.split_at(bytes_left_in_line(site).min(jump.len()));
     // SAFETY: each write stays in one cache line, and leaves an instruction that is right to run.
     unsafe {
@@ -159,20 +262,41 @@ mod tests {
 
     use super::*;
 
+    /// The offsets of the jump and the relay of each site, in a `munmap` that starts at `start`.
+    fn plan(start: usize, code: &[&[u8]]) -> Option<Vec<(usize, Option<isize>)>> {
+        let function = Function::made_up(start, &code.concat());
+        let sites = Planner::new(1 << 20).divert(&function)?;
+        let relay = |site: &Site| Some(site.relay.as_ref()?.addr.wrapping_sub(start) as isize);
+        Some(sites.iter().map(|site| (site.jump.addr - start, relay(site))).collect())
+    }
+
+    const LOAD: &[u8] = &[0xb8, 11, 0, 0, 0];
+    const SYSCALL: &[u8] = &[0x0f, 0x05];
+    const NOP: &[u8] = &[0x0f, 0x1f, 0x44, 0, 0];
+    const RET: &[u8] = &[0xc3];
+
     #[test]
-    fn a_wrapper_is_recognised_and_a_patched_one_is_not() {
-        let wrapper = [0xf3, 0x0f, 0x1e, 0xfa, 0xb8, 11, 0, 0, 0, 0x0f, 0x05, 0xc3];
-        assert!(!begins_with_jump(&wrapper));
-        assert_eq!(sites(&wrapper, Some(11)), [4]);
-        assert_eq!(sites(&wrapper, Some(9)), []);
-        for patch in [
-            &[0xe9, 1, 2, 3, 4][..],
-            &[0x48, 0xb8, 0],
-            &[0x49, 0xbb, 0],
-            &[0xf3, 0x0f, 0x1e, 0xfa, 0xff, 0x25],
-        ] {
-            assert!(begins_with_jump(patch));
-        }
+    fn every_syscall_instruction_gets_a_site_or_the_function_is_refused() {
+        let both = plan(4096, &[LOAD, SYSCALL, RET, NOP, SYSCALL, RET, NOP, RET]);
+        assert_eq!(both, Some(vec![(5, Some(8)), (13, Some(16))]));
+        assert_eq!(plan(4096, &[LOAD, SYSCALL, RET, NOP, SYSCALL, RET]), None);
+        let unknown = &[0xc5, 0xf8, 0x77];
+        assert_eq!(plan(4096, &[LOAD, SYSCALL, RET, NOP, unknown, SYSCALL, RET]), None);
+        let lookalike = &[0xb9, 0x0f, 0x05, 0, 0];
+        assert_eq!(plan(4096, &[lookalike, LOAD, SYSCALL, RET, NOP]), Some(vec![(10, Some(13))]));
+    }
+
+    #[test]
+    fn neither_a_first_instruction_nor_padding_that_runs_is_overwritten() {
+        assert_eq!(plan(4096, &[LOAD, SYSCALL, NOP, RET]), None);
+        assert_eq!(plan(4096, &[NOP, LOAD, SYSCALL, NOP, RET]), Some(vec![(5, None)]));
+    }
+
+    #[test]
+    fn a_syscall_instruction_across_two_cache_lines_is_left_in_place() {
+        let code = [NOP, NOP, LOAD, SYSCALL, RET, NOP];
+        assert_eq!(plan(4096, &code), Some(vec![(15, Some(18))]));
+        assert_eq!(plan(4096 + 48, &code), Some(vec![(10, None)]));
     }
 
     /// Each site returns 1 until it jumps to code that returns 2. A torn write would crash or differ.
@@ -211,7 +335,7 @@ mod tests {
                     std::thread::yield_now();
                 }
                 // SAFETY: a five-byte `mov` in writable memory.
-                unsafe { write_jump(site, jump(site, base)) };
+                unsafe { write_jump(&jump(site, base)) };
             });
         }
     }
