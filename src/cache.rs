@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::engine::{Engine, Policy};
 use crate::error::Cause;
 use crate::monitor::{self, Watch};
+use crate::os::cancel::NoCancel;
 use crate::reaper::Reaper;
 use crate::{
     Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, Region, Registrar, Registration,
@@ -45,6 +46,7 @@ struct Owner {
 
 impl Owner {
     fn after_close(&self) {
+        let _no_cancel = NoCancel::new();
         if let Some(reaper) = &self.reaper {
             reaper.stop(&self.engine);
         }
@@ -81,6 +83,8 @@ impl Builder {
     /// A variable has a bad value, settings contradict each other, a monitor that was asked for by name
     /// cannot work, or the system refuses a thread.
     pub fn build<R: Registrar>(self, registrar: R) -> Result<Cache<R>, Error> {
+        let _no_cancel = NoCancel::new();
+        os::loader::keep_this_library_loaded();
         self.build_watched(registrar, monitor::attach)
     }
 
@@ -94,6 +98,7 @@ impl Builder {
         let policy = Policy {
             leave_pinned: settings.leave_pinned(),
             merge: settings.merge(),
+            has_reaper: settings.reaper(),
             page_size: os::page_size(),
             devices: self.devices,
         };
@@ -102,7 +107,7 @@ impl Builder {
         // Made first, so that it closes the engine if the reaper cannot start.
         let mut owner = Owner { engine: engine.clone(), reaper: None, print_stats: false };
         if settings.reaper() {
-            owner.reaper = Some(Reaper::start(&engine)?);
+            owner.reaper = Some(Reaper::start(&engine, settings.flush_before_fork())?);
         }
         owner.print_stats = settings.print_stats();
         Ok(Cache { engine, registrar, owner: Arc::new(owner), exactly: PhantomData })
@@ -245,11 +250,13 @@ impl<R: Registrar> Cache<R> {
 
     /// How replaced pages are noticed now. It can step down when another library patches libc.
     pub fn rung(&self) -> Rung {
+        let _no_cancel = NoCancel::new();
         self.engine.watch.rung()
     }
 
     /// Why the cache is on its [`rung`](Self::rung), in words for a person.
     pub fn rung_reason(&self) -> String {
+        let _no_cancel = NoCancel::new();
         self.engine.watch.reason()
     }
 

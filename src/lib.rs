@@ -63,6 +63,7 @@ mod doorbell;
 mod engine;
 mod entry;
 mod error;
+mod fork;
 mod mode;
 #[cfg(pincache_loom)]
 pub mod model;

@@ -5,6 +5,7 @@ pub use crate::monitor::modelled::observer;
 pub use crate::monitor::observer::{Fresh, Observer, Placement};
 pub use crate::monitor::patches::{Patches, Proof};
 
+use crate::doorbell::Doorbell;
 use crate::monitor::modelled::client;
 use crate::store::weak::WeakEntry;
 use crate::{Builder, Cache, Region, Registrar, Request, Rung};
@@ -23,6 +24,23 @@ pub fn build<K: Kernel, R: Registrar>(
 /// Does what a thread's destructors do as it exits.
 pub fn exit_thread() {
     crate::entry::thread_id::give_back();
+}
+
+/// The doorbell of a reaper that lingers for ever.
+#[derive(Default)]
+pub struct Bell(Doorbell);
+
+impl Bell {
+    /// Reports that this many bytes have died.
+    pub fn ring(&self, bytes: usize) {
+        self.0.ring_for_dead(bytes);
+    }
+
+    /// Does what the reaper does between two collections.
+    pub fn await_work(&self) {
+        self.0.wait(None);
+        assert!(self.0.answer(std::time::Duration::MAX));
+    }
 }
 
 /// The part of a key table's key that reaches the cache.

@@ -1,33 +1,50 @@
 //! The reaper: a thread that deregisters dead and long-idle entries when no caller does.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::Error;
+use crate::budget::BudgetState;
 use crate::engine::Engine;
 use crate::entry::thread_id::in_callback;
 use crate::error::Cause;
+use crate::fork::FlushRequests;
+use crate::os::exit;
 use crate::os::thread::BareThread;
 
 /// Once woken the reaper lingers this long, so that busy hooks find it awake and make no system call.
+/// Much dead memory, or a fork, cuts it short.
 const LINGER: Duration = Duration::from_millis(200);
 /// The idle timeout is measured in steps of this fraction of itself.
 const STEPS_PER_TIMEOUT: u32 = 8;
+/// Registrars run on it, and a driver expects more than the library's own code needs.
+const STACK: usize = 512 << 10;
 
-pub(crate) struct Reaper(Mutex<Option<BareThread>>);
+pub(crate) struct Reaper {
+    thread: Mutex<Option<BareThread>>,
+    flushes: Arc<FlushRequests>,
+}
 
 impl Reaper {
-    pub(crate) fn start(engine: &Engine) -> Result<Self, Error> {
-        let engine = engine.clone();
-        let thread = BareThread::spawn(c"pincache-reaper", move || run(&engine))
-            .map_err(|error| Cause::System("start the reaper thread", error))?;
-        Ok(Self(Mutex::new(Some(thread))))
+    pub(crate) fn start(engine: &Engine, flush_before_fork: bool) -> Result<Self, Error> {
+        let flushes = FlushRequests::new(engine.store.clone());
+        let (engine, to_serve) = (engine.clone(), flushes.clone());
+        exit::renew_handler();
+        let thread = BareThread::spawn_with_stack(c"pincache-reaper", STACK, move || {
+            run(&engine, &to_serve)
+        })
+        .map_err(|error| Cause::System("start the reaper thread", error))?;
+        if flush_before_fork {
+            flushes.subscribe();
+        }
+        Ok(Self { thread: Mutex::new(Some(thread)), flushes })
     }
 
     pub(crate) fn stop(&self, engine: &Engine) {
+        self.flushes.unsubscribe();
         engine.store.doorbell.stop();
-        let thread = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take();
         // Inside a callback, joining could deadlock: the reaper may be waiting for this very call.
         if let Some(thread) = thread.filter(|_| !in_callback()) {
             thread.join();
@@ -35,19 +52,30 @@ impl Reaper {
     }
 }
 
-fn run(engine: &Engine) {
+/// Runs `step` under the budget's lock, and deregisters what it condemns.
+fn with_budget<T: Default>(engine: &Engine, step: impl FnOnce(&mut BudgetState) -> T) -> T {
+    engine.budget.lock_as_reaper().map(|mut budget| step(budget.state())).unwrap_or_default()
+}
+
+fn run(engine: &Engine, flushes: &FlushRequests) {
     let doorbell = &engine.store.doorbell;
     let mut timer = engine.budget.limits.idle_timeout.map(IdleTimer::new);
     let linger = timer.as_ref().map_or(LINGER, |timer| timer.step().min(LINGER));
     loop {
         let running_timer = timer
             .as_ref()
-            .filter(|_| engine.with_budget(|state| state.registry.has_idle_entries()));
+            .filter(|_| with_budget(engine, |state| state.registry.has_idle_entries()));
         doorbell.wait(running_timer.map(|timer| timer.step() - linger));
         if !doorbell.answer(linger) {
             return;
         }
-        engine.with_budget(|state| state.collect(&engine.store));
+        with_budget(engine, |state| state.collect(&engine.store));
+        flushes.serve(|| {
+            if let Some(mut budget) = engine.budget.lock_as_reaper() {
+                engine.condemn_unused(budget.state());
+                budget.drain();
+            }
+        });
         if let Some(timer) = &mut timer {
             timer.expire(engine);
         }
@@ -72,13 +100,13 @@ impl IdleTimer {
 
     fn expire(&mut self, engine: &Engine) {
         if self.ended.back().is_none_or(|(_, time)| time.elapsed() >= self.step()) {
-            let tick = engine.with_budget(|state| state.registry.end_tick());
+            let tick = with_budget(engine, |state| state.registry.end_tick());
             self.ended.push_back((tick, Instant::now()));
         }
         while let Some(&(tick, time)) = self.ended.front()
             && time.elapsed() >= self.timeout
         {
-            engine.with_budget(|state| state.registry.evict_unused_since(tick));
+            with_budget(engine, |state| state.registry.evict_unused_since(tick));
             self.ended.pop_front();
         }
     }

@@ -11,7 +11,9 @@
  *   that has not been freed or released, or memory of the stated type.
  * - Any number of threads may use one cache at once, until pincache_destroy().
  * - Callbacks run concurrently and on any thread, the library's own included. Hold no lock that
- *   they take while you call the cache. They must return: no longjmp, no C++ exception.
+ *   they take while you call the cache. They must return: no longjmp, no C++ exception. They may
+ *   yield to other coroutines of their thread, which count as inside the callback until it returns.
+ * - No call is a cancellation point, and pthread_cancel() is put off while a callback runs.
  * - pincache_invalidate() is async-signal-safe and may be called inside free(). No other call is.
  * - In a forked child an inherited cache gives -ECHILD. New caches work.
  * - The library never exits, and prints only what the print_stats setting asks for. An internal

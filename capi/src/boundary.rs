@@ -1,7 +1,6 @@
 //! What crosses between C and Rust: pointers, error codes, messages, and never a panic.
 
-use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,9 +8,7 @@ use std::ptr::{self, NonNull};
 
 use pincache::{Access, Error, ErrorKind, Region};
 
-thread_local! {
-    static LAST_ERROR: RefCell<Option<CString>> = const { RefCell::new(None) };
-}
+use crate::message;
 
 /// The message of the latest call that failed on this thread, or "" if none has.
 ///
@@ -19,8 +16,7 @@ thread_local! {
 /// pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
 #[unsafe(no_mangle)]
 pub extern "C" fn pincache_last_error() -> *const c_char {
-    let message = LAST_ERROR.try_with(|last| last.borrow().as_deref().map(CStr::as_ptr));
-    message.ok().flatten().unwrap_or(c"".as_ptr())
+    message::get()
 }
 
 /// The negative errno that a call returns. Its message is already recorded, so that it is one
@@ -34,9 +30,7 @@ impl Failure {
     #[cold]
     #[inline(never)]
     pub(crate) fn new(errno: c_int, message: impl Display) -> Self {
-        let message = CString::new(message.to_string()).ok();
-        // A thread that is exiting may have lost its storage already. It still gets the code.
-        let _ = LAST_ERROR.try_with(|last| last.replace(message));
+        message::set(message);
         Self(-errno)
     }
 
@@ -92,6 +86,25 @@ pub(crate) fn or_else<T>(fallback: T, body: impl FnOnce() -> Option<T>) -> T {
         Ok(Some(value)) => value,
         _ => fallback,
     }
+}
+
+/// Runs foreign code that the Rust library does not, such as a visitor, with `pthread_cancel` put off.
+/// Its unwinding would abort the process here.
+pub(crate) fn uncancelled<T>(body: impl FnOnce() -> T) -> T {
+    const ENABLE: c_int = 0;
+    const DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+    }
+
+    let mut previous = DISABLE;
+    pthread_setcancelstate(DISABLE, &mut previous);
+    let result = body();
+    // Restoring `DISABLE` could undo what another coroutine of this thread has enabled meanwhile.
+    if previous == ENABLE {
+        pthread_setcancelstate(ENABLE, &mut previous);
+    }
+    result
 }
 
 /// Reads a callback's result. The sign is forgiven, since libibverbs returns positive codes.

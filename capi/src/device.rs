@@ -6,7 +6,7 @@ use std::{io, ptr};
 use pincache::backend::cuda::Cuda;
 use pincache::{Allocation, DeviceMemory, Memory};
 
-use crate::boundary::{Failure, Foreign, callback_result, non_null, region, status};
+use crate::boundary::{Failure, Foreign, callback_result, non_null, region, status, uncancelled};
 use crate::config::pincache_config_t;
 
 /// Ordinary memory.
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn pincache_config_use_cuda(config: *mut pincache_config_t
     status(|| {
         // SAFETY: the header's rules, and no other thread uses a configuration that is changing.
         let config = unsafe { non_null(config, "config")?.as_mut() };
-        let cuda = Cuda::new().map_err(|error| Failure::new(libc::ENODEV, error))?;
+        let cuda = uncancelled(Cuda::new).map_err(|error| Failure::new(libc::ENODEV, error))?;
         config.update(|builder| builder.device_memory(cuda));
         Ok(())
     })

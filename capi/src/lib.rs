@@ -26,3 +26,5 @@ mod report;
 mod setting;
 
 mod boundary;
+
+mod message;

@@ -5,7 +5,7 @@ use std::ptr;
 
 use pincache::{EntryInfo, EntryStatus};
 
-use crate::boundary::{Failure, borrow, non_null, or_else, start_of, status};
+use crate::boundary::{Failure, borrow, non_null, or_else, start_of, status, uncancelled};
 use crate::cache::pincache_t;
 use crate::device::kind_and_device;
 
@@ -145,7 +145,7 @@ pub unsafe extern "C" fn pincache_list_entries(
         let entries = unsafe { borrow(cache, "cache") }?.entries();
         for entry in entries {
             // SAFETY: the caller vouched for the callback; the entry outlives the call.
-            unsafe { visit(context, &entry.into()) };
+            uncancelled(|| unsafe { visit(context, &entry.into()) });
         }
         Ok(())
     })

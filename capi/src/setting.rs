@@ -5,7 +5,7 @@ use std::ptr;
 
 use pincache::Setting;
 
-use crate::boundary::{Failure, status};
+use crate::boundary::{Failure, status, uncancelled};
 
 /// The setting belongs to the budget, so a cache that shares another's must leave it alone.
 pub const PINCACHE_SETTING_BUDGET: u32 = 1;
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn pincache_list_settings(
                 flags: if setting.belongs_to_budget { PINCACHE_SETTING_BUDGET } else { 0 },
             };
             // SAFETY: the caller vouched for the callback; the setting and its strings outlive the call.
-            unsafe { visit(context, &setting) };
+            uncancelled(|| unsafe { visit(context, &setting) });
         }
         Ok(())
     })

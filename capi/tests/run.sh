@@ -68,6 +68,12 @@ build_loader() {
     compile "$here/loading.c" -ldl -o "$work/loading"
 }
 
+hits_while_a_library_loads() {
+    compile -shared -fPIC -DPLUGIN "$here/loader_lock.c" -o "$work/constructor.so"
+    compile -rdynamic "$here/loader_lock.c" "${shared[@]}" -ldl -o "$work/program"
+    timeout 60 "$work/program" "$work/constructor.so"
+}
+
 # cuda DRIVER_WORKS COMPILER_ARGUMENT...: against the stand-in driver of the Rust tests.
 cuda() {
     compile -shared -fPIC "${@:2}" "$here/../../tests/cuda/stand_in.c" -o "$work/libcuda.so"
@@ -91,10 +97,13 @@ check "the shared library has a soname" has_soname
 check "the header, the library and Cargo have one version" versions_agree
 check "pkg-config" links_with_pkg_config
 check "pkg-config, fully static" links_with_pkg_config --static -static
-for test in requests errors reports device revocation signals; do
+for test in requests errors reports device revocation signals exiting coroutines cancelling; do
     check "$test, shared" build_and_run "$here/$test.c" "${shared[@]}"
     check "$test, static" build_and_run "$here/$test.c" "${static[@]}"
 done
+check "small stacks" build_and_run "$here/stacks.c" -DTLS_KIB=0 "${shared[@]}"
+check "small stacks, with much thread-local storage" build_and_run "$here/stacks.c" -DTLS_KIB=2048 "${shared[@]}"
+check "no hit takes the loader's lock" hits_while_a_library_loads
 check "CUDA, on a stand-in driver" cuda 1
 check "CUDA, with no GPU" cuda 0 -DINIT_STATUS=100
 check "the static library links into a plugin" build_loader

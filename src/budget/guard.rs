@@ -1,13 +1,14 @@
 //! The budget's lock. Its guard deregisters what was condemned under it, with the lock dropped.
 
 use std::sync::{Arc, PoisonError};
-use std::{io, mem};
+use std::{iter, mem};
 
 use super::limits::Limits;
 use super::state::BudgetState;
-use crate::entry::{Condemned, Entry, EntryPtr, Reference, thread_id};
+use crate::entry::{Entry, EntryPtr, Reference, thread_id};
 use crate::monitor::{FastPathCheck, Watch};
-use crate::store::callback::Backend;
+use crate::os::cancel::NoCancel;
+use crate::store::callback::{Backend, guarded};
 use crate::store::outcome::Outcome;
 use crate::store::{Arbiter, Store};
 use crate::sync::{Condvar, Mutex, MutexGuard, lock};
@@ -42,8 +43,18 @@ impl BudgetShared {
         (!self.process.is_forked()).then(|| BudgetGuard {
             shared: self,
             inner: Some(lock(&self.inner)),
+            caller: Caller::Program,
             deferred_drops: Vec::new(),
+            _no_cancel: NoCancel::new(),
         })
+    }
+
+    /// As [`Self::lock`], but the guard calls no registrar once `exit` has begun. It leaves those
+    /// entries to the next guard, such as that of an exit handler which closes the cache.
+    pub(crate) fn lock_as_reaper(&self) -> Option<BudgetGuard<'_>> {
+        let mut budget = self.lock()?;
+        budget.caller = Caller::Reaper;
+        Some(budget)
     }
 
     pub(crate) fn is_forked(&self) -> bool {
@@ -82,14 +93,24 @@ impl Arbiter for BudgetShared {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Caller {
+    Program,
+    Reaper,
+    ReaperDuringExit,
+}
+
 /// The budget's lock, held. Dropping it, or any method that takes `&mut self` but
 /// [`state`](Self::state), may let go of the lock for a while and run a registrar.
 pub(crate) struct BudgetGuard<'a> {
     shared: &'a BudgetShared,
     /// `None` only inside a method.
     inner: Option<MutexGuard<'a, Inner>>,
+    caller: Caller,
     /// Values whose destructors are user code. This thread drops them once it has let go for good.
     deferred_drops: Vec<Box<dyn Send>>,
+    /// Last, so that it also covers those destructors.
+    _no_cancel: NoCancel,
 }
 
 impl<'a> BudgetGuard<'a> {
@@ -139,7 +160,7 @@ impl<'a> BudgetGuard<'a> {
     /// Deregisters all that this thread has condemned.
     #[inline(always)]
     pub(crate) fn deregister_pending(&mut self) {
-        while self.state().registry.has_condemned() {
+        while self.state().registry.has_condemned() && self.caller != Caller::ReaperDuringExit {
             self.deregister_batch();
         }
     }
@@ -152,39 +173,58 @@ impl<'a> BudgetGuard<'a> {
         inner.next_ticket += 1;
         inner.batches.push(ticket);
 
-        // SAFETY: each token is in one batch, and is used up below.
-        let failures = self.step_out(|| unsafe { deregister_each(&batch) });
-
-        let mut unreported = failures.iter().peekable();
-        for (index, condemned) in batch.drain(..).enumerate() {
-            let failure = unreported.next_if(|(failed, _)| *failed == index);
-            let failure = failure.map(|(_, error)| error);
-            if let Some(member) = self.state().finish_deregistration(condemned, failure) {
-                self.drop_unlocked(member);
+        let stops_at_exit = self.caller == Caller::Reaper;
+        let mut failure = None;
+        while !batch.is_empty() && self.caller != Caller::ReaperDuringExit {
+            let done;
+            (done, failure) = self.step_out(|| {
+                if failure.is_some() {
+                    // Its destructor is user code, which must not wait for this batch.
+                    let _ = guarded(|| drop(failure));
+                }
+                // SAFETY: they are popped below.
+                unsafe { batch.deregister(stops_at_exit) }
+            });
+            for (later, condemned) in iter::zip((0..done).rev(), iter::from_fn(|| batch.pop())) {
+                let failure = failure.as_ref().filter(|_| later == 0);
+                if let Some(member) = self.state().finish_deregistration(condemned, failure) {
+                    self.drop_unlocked(member);
+                }
+            }
+            if failure.is_none() && !batch.is_empty() {
+                self.caller = Caller::ReaperDuringExit;
             }
         }
-        if !failures.is_empty() {
-            self.drop_unlocked(failures);
+        if let Some(failure) = failure {
+            self.drop_unlocked(failure);
         }
         let inner = self.inner();
+        iter::from_fn(|| batch.pop()).for_each(|left| inner.state.registry.list(left));
         inner.batches.retain(|other| *other != ticket);
-        inner.state.registry.reuse_list(batch);
         inner.state.notify();
     }
 
-    pub(super) fn others_are_deregistering(&self) -> bool {
-        self.inner.as_ref().is_some_and(|inner| !inner.batches.is_empty())
+    /// Whether it is safe to wait for other calls. While a callback of this thread has yet to return
+    /// it is not: that callback may be what they wait for, or be part of one.
+    pub(crate) fn may_wait(&self) -> bool {
+        self.caller != Caller::ReaperDuringExit && !thread_id::in_callback()
     }
 
-    /// Deregisters what is pending, and waits for the batches that other threads have begun. A
-    /// callback does not wait, since it may be part of one.
+    /// Only batches that this thread may wait for count.
+    pub(super) fn others_are_deregistering(&self) -> bool {
+        self.inner.as_ref().is_some_and(|inner| !inner.batches.is_empty()) && self.may_wait()
+    }
+
+    /// Deregisters what is pending and, if it [may](Self::may_wait), waits for the batches that other
+    /// threads have begun.
     pub(crate) fn drain(&mut self) {
         self.deregister_pending();
         let horizon = self.inner().next_ticket;
-        while !thread_id::in_callback()
-            && self.inner().batches.first().is_some_and(|first| *first < horizon)
+        while self.inner().batches.first().is_some_and(|first| *first < horizon) && self.may_wait()
         {
             self.wait();
+            // The reaper may have handed a part of its batch back.
+            self.deregister_pending();
         }
     }
 
@@ -208,24 +248,6 @@ impl<'a> BudgetGuard<'a> {
         inner.waiters -= 1;
         self.inner = Some(inner);
     }
-}
-
-/// Gives the failures, each with its place in the batch.
-///
-/// # Safety
-/// It is called once for each token.
-unsafe fn deregister_each(batch: &[Condemned]) -> Vec<(usize, Arc<io::Error>)> {
-    let mut failures = Vec::new();
-    for (index, entry) in batch.iter().map(Condemned::entry).enumerate() {
-        if entry.state.load().is_pending() {
-            continue;
-        }
-        // SAFETY: an entry that is not pending has a handle, which the token owns (entry rule 3).
-        if let Err(error) = unsafe { Store::of(entry).backend.unpin(entry) } {
-            failures.push((index, Arc::new(error)));
-        }
-    }
-    failures
 }
 
 impl Drop for BudgetGuard<'_> {

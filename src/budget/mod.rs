@@ -11,6 +11,7 @@
 //! Entries that are found under the lock borrow from the state, and the state borrows from the guard.
 //! So none of them survives a call that may drop the lock.
 
+mod batch;
 mod guard;
 mod limits;
 mod lru;

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::{io, mem};
 
+use super::batch::Batch;
 use super::limits::{Amount, Limits};
 use super::lru::Lru;
 use crate::entry::clock::Clock;
@@ -22,7 +23,7 @@ pub(crate) struct Registry {
     /// All that is registered or being registered, dead entries included.
     pub(crate) pinned: Amount,
     /// Condemned since the lock was taken, and the room that they will free.
-    condemned: Vec<Condemned>,
+    condemned: Batch,
     pub(super) condemned_amount: Amount,
     /// How many deregistrations have ended.
     pub(crate) deregistrations: u64,
@@ -38,7 +39,7 @@ impl Registry {
             limits,
             lru: Lru::new(),
             pinned: Amount::default(),
-            condemned: Vec::new(),
+            condemned: Batch::default(),
             condemned_amount: Amount::default(),
             deregistrations: 0,
             revocations: HashMap::new(),
@@ -233,7 +234,7 @@ impl Registry {
         !accessed
     }
 
-    fn list(&mut self, condemned: Condemned) {
+    pub(super) fn list(&mut self, condemned: Condemned) {
         if !condemned.entry().state.load().is_pending() {
             self.condemned_amount += Amount::of(condemned.entry());
         }
@@ -244,16 +245,9 @@ impl Registry {
         !self.condemned.is_empty()
     }
 
-    pub(super) fn take_condemned(&mut self) -> Vec<Condemned> {
+    pub(super) fn take_condemned(&mut self) -> Batch {
         self.condemned_amount = Amount::default();
         mem::take(&mut self.condemned)
-    }
-
-    /// Takes back the emptied list, which spares the next batch an allocation.
-    pub(super) fn reuse_list(&mut self, empty: Vec<Condemned>) {
-        if self.condemned.is_empty() {
-            self.condemned = empty;
-        }
     }
 
     /// Frees the room of an entry that the registrar has had, and tells those who wait for that.

@@ -125,13 +125,13 @@ impl BudgetGuard<'_> {
         retry.rounds += 1;
         if retry.rounds > ROUNDS_BEFORE_STARVING && !retry.has_starvation_lock {
             self.wait_for_starving_request();
-            self.state().starvation_lock_taken = true;
-            retry.has_starvation_lock = true;
+            retry.has_starvation_lock =
+                !std::mem::replace(&mut self.state().starvation_lock_taken, true);
         }
     }
 
     pub(crate) fn wait_for_starving_request(&mut self) {
-        while self.state().starvation_lock_taken {
+        while self.state().starvation_lock_taken && self.may_wait() {
             self.wait();
         }
     }

@@ -69,7 +69,7 @@ impl BudgetState {
             self.members.push(None);
             self.members.len() - 1
         });
-        let store = Arc::new(Store::new(backend, budget, place, self.registry.clock()));
+        let store = Store::new(backend, budget, place, self.registry.clock());
         self.members[place] = Some(Member {
             writer: Writer::new(store.clone()),
             phase: Phase::Open,
@@ -224,6 +224,7 @@ impl Member {
     }
 
     fn collect(&self, registry: &mut Registry) -> usize {
+        self.writer.owner().doorbell.forget_dead_bytes();
         self.writer.take_garbage().filter(|entry| registry.retire(*entry)).count()
     }
 }

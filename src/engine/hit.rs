@@ -5,6 +5,7 @@ use crate::entry::hazard::Lookup;
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Descriptor, Reference, thread_id};
 use crate::error::Cause;
+use crate::os::cancel::NoCancel;
 use crate::store::hold::Hold;
 use crate::tree::MAX_LEN;
 use crate::{Access, Error, Mode, Region};
@@ -64,6 +65,7 @@ impl Engine {
 
     #[inline(never)]
     fn request_slowly(&self, region: Region, access: Access, mode: Mode) -> Result<Hold, Error> {
+        let _no_cancel = NoCancel::new();
         let pages = self.pages_of(region)?;
         if self.is_forked() {
             return Err(Cause::Forked.into());
@@ -85,6 +87,7 @@ impl Engine {
 
     #[inline(never)]
     fn find_slowly(&self, region: Region, access: Access) -> Option<Hold> {
+        let _no_cancel = NoCancel::new();
         let found = self.find_for_certain(region, access);
         self.count(if found.is_some() { Lookup::Found } else { Lookup::NotFound });
         found

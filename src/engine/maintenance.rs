@@ -7,13 +7,8 @@ use crate::entry::thread_id;
 use crate::error::Cause;
 
 impl Engine {
-    /// Runs `step` under the budget's lock, and deregisters what it condemns. In a forked child it
-    /// does nothing, and gives the default.
-    pub(crate) fn with_budget<T: Default>(&self, step: impl FnOnce(&mut BudgetState) -> T) -> T {
-        self.budget.lock().map(|mut budget| step(budget.state())).unwrap_or_default()
-    }
-
-    /// As [`Self::with_budget`], and also waits for what other threads are deregistering.
+    /// Runs `step` under the budget's lock, deregisters what it condemns, and waits for what other
+    /// threads are deregistering. In a forked child it does nothing.
     fn with_budget_then_drain(&self, step: impl FnOnce(&mut BudgetState) -> usize) -> usize {
         self.budget.lock().map_or(0, |mut budget| {
             let count = step(budget.state());
@@ -27,11 +22,16 @@ impl Engine {
     }
 
     pub(crate) fn evict_one(&self) -> bool {
-        self.with_budget(|state| state.registry.evict_oldest())
+        self.budget.lock().is_some_and(|mut budget| budget.state().registry.evict_oldest())
     }
 
     pub(crate) fn flush(&self) -> usize {
-        self.with_budget_then_drain(|state| state.collect(&self.store) + self.evict_all(state))
+        self.with_budget_then_drain(|state| self.condemn_unused(state))
+    }
+
+    /// Lists all that is dead or idle for deregistration, and tells how many that are.
+    pub(crate) fn condemn_unused(&self, state: &mut BudgetState) -> usize {
+        state.collect(&self.store) + self.evict_all(state)
     }
 
     fn evict_all(&self, state: &mut BudgetState) -> usize {

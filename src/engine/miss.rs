@@ -9,6 +9,7 @@ use crate::entry::hazard::Lookup;
 use crate::entry::state::{Lifetime, Snapshot};
 use crate::entry::{Candidate, Descriptor, Entry, Reference};
 use crate::error::Cause;
+use crate::os::exit;
 use crate::store::hold::Hold;
 use crate::{Access, Error, Mode, Region};
 
@@ -64,11 +65,16 @@ impl Engine {
         }
 
         self.store.counters.misses.bump();
+        let number = self.store.counters.misses.get();
         let new = if lifetime == Lifetime::Cached && !neighbours.is_empty() {
             self.register_among(budget, wanted, &neighbours)
         } else {
             self.register_exact(budget, wanted)
         };
+        // A driver may register its exit handler only when it is first used, and so may the program.
+        if !cfg!(pincache_loom) && self.policy.has_reaper && number.is_power_of_two() {
+            budget.unlocked(exit::renew_handler);
+        }
         new.map(Hold::from).inspect_err(|_| self.store.counters.failures.bump())
     }
 
@@ -176,7 +182,8 @@ impl Engine {
     }
 }
 
-/// Holds the entry that was `seen`, once the registrar has answered. `None` if it failed or has gone.
+/// Holds the entry that was `seen`, once the registrar has answered. `None` if it failed or has gone,
+/// or if this thread cannot wait.
 ///
 /// A waiter has no reference, since that would keep a dead entry's room taken until it woke.
 fn await_registration(
@@ -186,6 +193,9 @@ fn await_registration(
     wanted: Descriptor,
 ) -> Option<Hold> {
     while seen.is_pending() {
+        if !budget.may_wait() {
+            return None;
+        }
         budget.wait();
         // By now the memory may be another entry's, which will do if it serves the request too.
         seen = cover.state.load();

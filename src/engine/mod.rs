@@ -33,6 +33,7 @@ use crate::{DeviceMemory, Error, Region};
 pub(crate) struct Policy {
     pub(crate) leave_pinned: bool,
     pub(crate) merge: bool,
+    pub(crate) has_reaper: bool,
     pub(crate) page_size: usize,
     pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
 }

@@ -2,6 +2,7 @@
 
 use super::Engine;
 use crate::entry::hazard::Lookup;
+use crate::os::cancel::NoCancel;
 use crate::sync::Counter;
 use crate::{EntryInfo, EntryStatus, Region, Stats};
 
@@ -59,6 +60,7 @@ impl Engine {
     /// Lets the monitor deliver what it has in hand, so that a report reflects completed unmaps.
     pub(crate) fn catch_up(&self) {
         if !self.is_forked() {
+            let _no_cancel = NoCancel::new();
             let _ = self.watch.catch_up();
         }
     }

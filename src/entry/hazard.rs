@@ -21,7 +21,9 @@ use super::clock::Clock;
 use super::payload::{Candidate, Entry, EntryPtr};
 use super::state::{GENERATION_BITS, Groups, Snapshot};
 use super::thread_id::{self, MAX_THREADS};
-use crate::sync::{AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, seq_cst, size};
+use crate::sync::{
+    AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, fill, seq_cst, size, try_box,
+};
 use crate::tree::ITEM_ALIGN;
 
 const SETS: usize = size(64, 1);
@@ -134,9 +136,17 @@ pub(crate) struct HazardRecords {
 }
 
 impl HazardRecords {
-    pub(crate) fn new(clock: Arc<Clock>) -> Self {
-        let by_thread = array::from_fn(|_| AtomicPtr::new(ptr::null_mut()));
-        Self { by_thread, len: seq_cst::AtomicU64::new(0), clock }
+    /// Makes them in place, since they are too large for a small stack.
+    ///
+    /// # Safety
+    /// `place` is writable.
+    pub(crate) unsafe fn init(place: *mut Self, clock: Arc<Clock>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            fill(&raw mut (*place).by_thread, || AtomicPtr::new(ptr::null_mut()));
+            (&raw mut (*place).len).write(seq_cst::AtomicU64::new(0));
+            (&raw mut (*place).clock).write(clock);
+        }
     }
 
     /// This thread's record, if it has one already and is not inside a callback.
@@ -146,6 +156,7 @@ impl HazardRecords {
         unsafe { self.by_thread.get(thread_id::current())?.load(Relaxed).as_ref() }
     }
 
+    /// `None` if there is no id or no memory for one. The thread then counts references.
     pub(crate) fn own_or_new(&self) -> Option<&HazardRecord> {
         self.own().or_else(|| self.create())
     }
@@ -157,12 +168,15 @@ impl HazardRecords {
         // The id's last owner may have left a record.
         if place.load(Relaxed).is_null() {
             let slot = |_| HazardSlot(seq_cst::AtomicPtr::new(ptr::null_mut()));
-            let record = Box::new(HazardRecord {
-                sets: array::from_fn(|_| array::from_fn(slot)),
-                group: Groups::of_thread(id),
-                lookups: Default::default(),
-                clock: self.clock.clone(),
-            });
+            // SAFETY: it writes each field.
+            let record = unsafe {
+                try_box(|new: *mut HazardRecord| {
+                    fill(&raw mut (*new).sets, || array::from_fn(slot));
+                    (&raw mut (*new).group).write(Groups::of_thread(id));
+                    (&raw mut (*new).lookups).write(Default::default());
+                    (&raw mut (*new).clock).write(self.clock.clone());
+                })
+            }?;
             place.store(Box::into_raw(record), Release);
             // `SeqCst` here and in `in_groups`, so that a scan that must see a slot sees its record.
             self.len.fetch_max(id as u64 + 1, SeqCst);

@@ -29,7 +29,7 @@
 //!    that, and taken by the owner of the [`Condemned`] token.
 //! 4. **The LRU links** belong to the holder of the budget's lock. An entry is linked exactly while it
 //!    is `IN_LRU`. If it is neither linked nor condemned, it has a reference or an awaited remote
-//!    access, whose end takes the lock.
+//!    access, whose end takes the lock. Once it is condemned, its token's owner may queue it by these links.
 //! 5. **The GC link** belongs to the one thread that sets `INVALID` on a valid entry without the lock.
 //! 6. **The tracker** is attached while the entry is `PENDING`, and dropped when it is recycled.
 //! 7. **A hazard slot** is filled only by its record's thread, promoted only under the budget's
@@ -49,6 +49,7 @@
 //! | a tree's arenas | the memory of items and nodes | |
 //! | a revocation's outcome | the result of one deregistration | |
 //! | the reaper's handle | the right to join its thread | |
+//! | the list of caches to flush before a fork | that list, across a forking thread's bounded wait for the reapers | |
 //!
 //! The backends' own locks are never taken under one of these.
 

@@ -14,28 +14,41 @@ const NOT_CLAIMED: usize = usize::MAX;
 const UNAVAILABLE: usize = usize::MAX - 1;
 const IN_CALLBACK: usize = usize::MAX - 2;
 
+/// It has no destructor, since registering one takes the loader's lock.
+struct Local {
+    id: Cell<usize>,
+    /// The callbacks that have begun and not returned. If they yield to other coroutines of the
+    /// thread, they can return in any order.
+    callbacks: Cell<usize>,
+    /// What `id` was before the first of them.
+    id_outside: Cell<usize>,
+}
+
+impl Local {
+    const fn new() -> Self {
+        Self { id: Cell::new(NOT_CLAIMED), callbacks: Cell::new(0), id_outside: Cell::new(0) }
+    }
+}
+
 cfg_if::cfg_if! {
     if #[cfg(not(pincache_loom))] {
-        thread_local!(static ID: Cell<usize> = const { Cell::new(NOT_CLAIMED) });
-        thread_local!(static AT_EXIT: AtExit = const { AtExit });
+        thread_local!(static LOCAL: Local = const { Local::new() });
 
         /// A flag for each id. It needs no lock, so a fork at any moment leaves it usable.
         static TAKEN: [AtomicBool; MAX_THREADS] = [const { AtomicBool::new(false) }; MAX_THREADS];
 
-        struct AtExit;
+        /// False if the system has no key or no memory to spare.
+        fn give_back_at_exit() -> bool {
+            use crate::os::thread_exit::ThreadExit;
 
-        impl Drop for AtExit {
-            fn drop(&mut self) {
+            extern "C" fn on_exit(_: *mut std::ffi::c_void) {
                 give_back();
             }
-        }
-
-        /// False once the thread's destructors have run.
-        fn give_back_at_exit() -> bool {
-            AT_EXIT.try_with(|_| ()).is_ok()
+            static EXIT: ThreadExit = ThreadExit::new(on_exit);
+            EXIT.arm()
         }
     } else {
-        loom::thread_local!(static ID: Cell<usize> = Cell::new(NOT_CLAIMED));
+        loom::thread_local!(static LOCAL: Local = Local::new());
         loom::lazy_static! {
             static ref TAKEN: [AtomicBool; MAX_THREADS] = Default::default();
         }
@@ -50,37 +63,43 @@ cfg_if::cfg_if! {
 /// This thread's id, or a number that is no id.
 #[inline(always)]
 pub(super) fn current() -> usize {
-    ID.with(Cell::get)
+    LOCAL.with(|local| local.id.get())
 }
 
 /// As [`current`], but takes the lowest free id if the thread has never asked for one.
 pub(super) fn claim() -> usize {
-    if current() == NOT_CLAIMED {
+    if current() == NOT_CLAIMED && give_back_at_exit() {
         // Acquire pairs with `give_back`, and takes over the last owner's records.
         let take = |id: &AtomicBool| !id.load(Relaxed) && !id.swap(true, Acquire);
-        let id = give_back_at_exit().then(|| TAKEN.iter().position(take)).flatten();
-        ID.with(|word| word.set(id.unwrap_or(UNAVAILABLE)));
+        let id = TAKEN.iter().position(take);
+        LOCAL.with(|local| local.id.set(id.unwrap_or(UNAVAILABLE)));
     }
     current()
 }
 
 /// Frees an exiting thread's id. Slots that are still in use stay so: the next owner finds them full.
 pub(crate) fn give_back() {
-    if let Some(id) = TAKEN.get(ID.with(|word| word.replace(UNAVAILABLE))) {
+    if let Some(id) = TAKEN.get(LOCAL.with(|local| local.id.replace(UNAVAILABLE))) {
         id.store(false, Release);
     }
 }
 
+/// Whether a callback of this thread has yet to return. The caller may be that callback, or another
+/// coroutine that it has yielded to. Either way the callback cannot go on while the caller waits.
 pub(crate) fn in_callback() -> bool {
     current() == IN_CALLBACK
 }
 
 /// Runs `callback`, which must not unwind, with requests from this thread refused.
 pub(crate) fn as_callback<T>(callback: impl FnOnce() -> T) -> T {
-    ID.with(|word| {
-        let id = word.replace(IN_CALLBACK);
+    LOCAL.with(|Local { id, callbacks, id_outside }| {
+        if callbacks.replace(callbacks.get() + 1) == 0 {
+            id_outside.set(id.replace(IN_CALLBACK));
+        }
         let result = callback();
-        word.set(id);
+        if callbacks.replace(callbacks.get() - 1) == 1 {
+            id.set(id_outside.get());
+        }
         result
     })
 }

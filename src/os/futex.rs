@@ -42,9 +42,9 @@ impl Futex {
 
 #[cfg(pincache_loom)]
 impl Futex {
-    /// Any timeout is over at once.
+    /// Any timeout but the longest is over at once.
     pub(crate) fn wait(&self, expected: u32, timeout: Option<Duration>) {
-        if timeout.is_none() {
+        if timeout.is_none_or(|timeout| timeout == Duration::MAX) {
             let queue = crate::sync::lock(&self.queue.0);
             if self.word.load(crate::sync::Relaxed) == expected {
                 drop(self.queue.1.wait(queue));

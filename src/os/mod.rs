@@ -1,9 +1,13 @@
 //! What the library asks of the operating system outside the monitors.
 
+pub(crate) mod cancel;
+pub(crate) mod exit;
 pub(crate) mod futex;
+pub(crate) mod loader;
 pub(crate) mod raw;
 #[cfg_attr(pincache_loom, path = "modelled_thread.rs")]
 pub(crate) mod thread;
+pub(crate) mod thread_exit;
 
 use std::fs;
 
@@ -17,6 +21,11 @@ use crate::Region;
 
 /// The usual size of a huge page. Larger ones are multiples of it.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// For a static that a forked child reads. If it shared a page with one of the program's buffers, a
+/// registrar's `MADV_DONTFORK` would take it away.
+#[repr(align(4096))]
+pub(crate) struct OwnPage<T>(pub(crate) T);
 
 /// Only a wish, for memory that has not been touched yet.
 pub(crate) fn prefer_huge_pages(region: Region) {

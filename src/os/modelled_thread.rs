@@ -9,7 +9,15 @@ pub(crate) struct BareThread(loom::thread::JoinHandle<()>);
 unsafe impl Send for BareThread {}
 
 impl BareThread {
-    pub(crate) fn spawn(_name: &'static CStr, work: impl Fn() + 'static) -> io::Result<Self> {
+    pub(crate) fn spawn(name: &'static CStr, work: impl Fn() + 'static) -> io::Result<Self> {
+        Self::spawn_with_stack(name, 0, work)
+    }
+
+    pub(crate) fn spawn_with_stack(
+        _name: &'static CStr,
+        _stack: usize,
+        work: impl Fn() + 'static,
+    ) -> io::Result<Self> {
         Ok(Self(loom::thread::spawn(work)))
     }
 

@@ -8,6 +8,9 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
 
+/// Enough for the library's own code, which does not recurse, even under a sanitizer.
+const SMALL_STACK: usize = 128 << 10;
+
 /// Dropping it lets the thread run on.
 pub(crate) struct BareThread(libc::pthread_t);
 
@@ -18,6 +21,15 @@ impl BareThread {
     /// The new thread neither allocates nor frees until `work` does, or returns.
     pub(crate) fn spawn<F: Fn() + Send + 'static>(
         name: &'static CStr,
+        work: F,
+    ) -> io::Result<Self> {
+        Self::spawn_with_stack(name, SMALL_STACK, work)
+    }
+
+    /// `stack` is what `work` may use. The program's thread-local storage comes on top.
+    pub(crate) fn spawn_with_stack<F: Fn() + Send + 'static>(
+        name: &'static CStr,
+        stack: usize,
         work: F,
     ) -> io::Result<Self> {
         extern "C" fn run<F: Fn()>(task: *mut c_void) -> *mut c_void {
@@ -36,12 +48,26 @@ impl BareThread {
         }
 
         let task = Box::into_raw(Box::new((name, work)));
-        let mut id = MaybeUninit::uninit();
+        let stack =
+            (stack + super::loader::thread_local_bytes()).next_multiple_of(super::page_size());
+        let (mut id, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        let attributes = attributes.as_mut_ptr();
         // SAFETY: `run` takes this argument. On success the id is written, and otherwise the box is still ours.
         unsafe {
-            match super::without_signals(|| {
-                libc::pthread_create(id.as_mut_ptr(), ptr::null(), run::<F>, task.cast())
-            }) {
+            let mut create = |attributes| {
+                super::without_signals(|| {
+                    libc::pthread_create(id.as_mut_ptr(), attributes, run::<F>, task.cast())
+                })
+            };
+            libc::pthread_attr_init(attributes);
+            libc::pthread_attr_setstacksize(attributes, stack);
+            let result = match create(attributes.cast_const()) {
+                // A tunable can make glibc keep more of each stack than the loader tells.
+                libc::EINVAL => create(ptr::null()),
+                result => result,
+            };
+            libc::pthread_attr_destroy(attributes);
+            match result {
                 0 => Ok(Self(id.assume_init())),
                 error => {
                     drop(Box::from_raw(task));

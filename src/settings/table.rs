@@ -53,6 +53,11 @@ settings! {
 
     print_stats(on: bool) in Cache, SWITCH, "off",
         "Print the statistics on stderr when the cache closes.";
+
+    /// A registrar may keep registered pages out of a child, as libibverbs does after `ibv_fork_init`.
+    /// With the reaper off nothing is deregistered: call [`flush`](crate::Cache::flush) before a fork.
+    flush_before_fork(on: bool) in Cache, SWITCH, "on",
+        "Have the reaper deregister all that is idle or dead before a fork, so that the child gets those pages.";
 }
 
 /// Configures a [`Cache`](crate::Cache).

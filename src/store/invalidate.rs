@@ -21,7 +21,7 @@ impl Store {
         change: Change,
         affected: impl Fn(Entry<'_>) -> bool,
     ) {
-        let mut discarded = false;
+        let mut dead_bytes = 0usize;
         let guard = self.tree.read();
         guard.view().for_each_overlapping(region, |entry| {
             if !affected(entry) {
@@ -45,7 +45,7 @@ impl Store {
             }
             if !before.is_invalid() {
                 self.counters.invalidations.bump_shared();
-                discarded = true;
+                dead_bytes = dead_bytes.saturating_add(entry.region().len());
             }
             let newly_gone = change.is_loss() && !before.is_gone() && !before.is_pending();
             if newly_gone && self.seems_in_use(entry) {
@@ -53,8 +53,8 @@ impl Store {
             }
         });
         drop(guard);
-        if discarded {
-            self.doorbell.ring();
+        if dead_bytes > 0 {
+            self.doorbell.ring_for_dead(dead_bytes);
         }
     }
 }

@@ -50,6 +50,8 @@ pub(crate) struct Store {
     pub(crate) counters: CachePadded<Counters>,
     /// Written under the budget's lock.
     pub(crate) registered_bytes: CachePadded<Counter>,
+    /// Grows as the registrar returns from deregistrations, as a sign of life. It may lose counts.
+    pub(crate) unpins: CachePadded<Counter>,
     pub(crate) first_failed_deregistration: OnceLock<Arc<io::Error>>,
     /// Wakes the cache's reaper, if it has one.
     pub(crate) doorbell: CachePadded<Doorbell>,
@@ -65,17 +67,35 @@ impl Store {
         budget: Arc<dyn Arbiter>,
         member: usize,
         clock: Arc<Clock>,
-    ) -> Self {
-        Self {
-            tree: Tree::new(),
-            hazards: HazardRecords::new(clock),
-            counters: CachePadded::default(),
-            registered_bytes: CachePadded::default(),
-            first_failed_deregistration: OnceLock::new(),
-            doorbell: CachePadded::default(),
-            backend,
-            budget,
-            member,
+    ) -> Arc<Self> {
+        let mut store = Arc::<Self>::new_uninit();
+        let new = Arc::get_mut(&mut store).expect("it is new").as_mut_ptr();
+        // SAFETY: this writes each field. It does so in place, since a store is too large for a small stack.
+        unsafe {
+            (&raw mut (*new).tree).write(Tree::new());
+            HazardRecords::init(&raw mut (*new).hazards, clock);
+            (&raw mut (*new).counters).write(CachePadded::default());
+            (&raw mut (*new).registered_bytes).write(CachePadded::default());
+            (&raw mut (*new).unpins).write(CachePadded::default());
+            (&raw mut (*new).first_failed_deregistration).write(OnceLock::new());
+            (&raw mut (*new).doorbell).write(CachePadded::default());
+            (&raw mut (*new).backend).write(backend);
+            (&raw mut (*new).budget).write(budget);
+            (&raw mut (*new).member).write(member);
+            // This stops compiling when there is a new field to write above.
+            let Self {
+                tree: _,
+                hazards: _,
+                counters: _,
+                registered_bytes: _,
+                unpins: _,
+                first_failed_deregistration: _,
+                doorbell: _,
+                backend: _,
+                budget: _,
+                member: _,
+            } = *new;
+            store.assume_init()
         }
     }
 

@@ -49,6 +49,7 @@ impl WeakEntry {
             return None;
         }
         if !self.check.passes() {
+            let _no_cancel = os::cancel::NoCancel::new();
             // Its answer is about unmaps that have yet to return, which no access can be safe from.
             let _ = self.watch.catch_up();
         }

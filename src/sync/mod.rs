@@ -15,6 +15,30 @@ pub(crate) use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Rel
 
 use std::sync::PoisonError;
 
+/// `init` makes the value in place, so that a large one never passes through a small stack. `None` if
+/// there is no memory.
+///
+/// # Safety
+/// `init` writes a whole `T`.
+pub(crate) unsafe fn try_box<T>(init: impl FnOnce(*mut T)) -> Option<Box<T>> {
+    const { assert!(size_of::<T>() > 0) };
+    // SAFETY: the layout is that of a box's `T` and is not empty, and the caller's promise.
+    unsafe {
+        let place = std::ptr::NonNull::new(std::alloc::alloc(std::alloc::Layout::new::<T>()))?;
+        init(place.as_ptr().cast());
+        Some(Box::from_raw(place.as_ptr().cast()))
+    }
+}
+
+/// Writes an array one element at a time, for the same reason as [`try_box`].
+///
+/// # Safety
+/// `array` is writable.
+pub(crate) unsafe fn fill<T, const N: usize>(array: *mut [T; N], element: impl Fn() -> T) {
+    // SAFETY: the caller's promise.
+    (0..N).for_each(|index| unsafe { array.cast::<T>().add(index).write(element()) });
+}
+
 /// Picks a size. Under loom it is tiny, so that overflow and recycling happen within a few steps.
 pub(crate) const fn size(real: usize, modelled: usize) -> usize {
     if cfg!(pincache_loom) { modelled } else { real }

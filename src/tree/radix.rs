@@ -22,7 +22,7 @@ use super::gc::GcStack;
 use super::item::{Batch, Candidate, Payload};
 use super::readers::Readers;
 use crate::Region;
-use crate::sync::{Acquire, AtomicPtr, AtomicU64, Relaxed, SharedCell, size};
+use crate::sync::{Acquire, AtomicPtr, AtomicU64, Relaxed, SharedCell, fill, size};
 
 const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
@@ -44,8 +44,16 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new() -> Self {
-        Self { links: null_links(), occupied: SharedCell::new(0) }
+    /// Makes an empty node in place, since it is too large for a small stack.
+    ///
+    /// # Safety
+    /// `node` is writable.
+    pub(super) unsafe fn init(node: *mut Self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            fill(&raw mut (*node).links, || AtomicPtr::new(ptr::null_mut()));
+            (&raw mut (*node).occupied).write(SharedCell::new(0));
+        }
     }
 
     #[inline(always)]
@@ -86,7 +94,7 @@ impl<P: Payload> Tree<P> {
             Arenas { batches: Arena::default(), nodes: Arena::default(), have_writer: false };
         Self {
             classes: AtomicU64::new(0),
-            roots: null_links(),
+            roots: array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),
             readers: CachePadded::new(Readers::new()),
             gc: CachePadded::new(GcStack::new()),
             memory: CachePadded::new(arenas.into()),
@@ -269,8 +277,4 @@ pub(crate) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
         bits &= bits - 1;
         Some(lowest)
     })
-}
-
-fn null_links<const N: usize>() -> [AtomicPtr<()>; N] {
-    array::from_fn(|_| AtomicPtr::new(ptr::null_mut()))
 }

@@ -219,7 +219,7 @@ fn arenas<P: Payload>(tree: &Tree<P>) -> MutexGuard<'_, Arenas<P>> {
 #[cold]
 fn new_node<P: Payload>(tree: &Tree<P>) -> *const Node {
     // SAFETY: it writes a whole node.
-    unsafe { arenas(tree).nodes.make(|place| place.write(Node::new())) }.as_ptr()
+    unsafe { arenas(tree).nodes.make(|place| Node::init(place.as_ptr())) }.as_ptr()
 }
 
 fn place_of(region: Region) -> (usize, usize) {

@@ -1,9 +1,17 @@
 //! A forked child leaves the parent's caches alone, and can have its own.
 
-use pincache::{Access, Cache, ErrorKind, Mode, Monitor};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use pincache::{Access, Builder, Cache, ErrorKind, Mode, Monitor, Region};
+use pincache::{RegisterError, Registrar, Request};
 
 use crate::support::rungs::{Stage, WATCHING, on_rungs};
 use crate::support::*;
+
+fn keeping_idle_entries() -> Builder {
+    Cache::builder().flush_before_fork(false)
+}
 
 fn check_a_new_cache(stage: Stage, memory: &Mapping) {
     let cache = stage.cache();
@@ -23,7 +31,8 @@ fn check_a_new_cache(stage: Stage, memory: &Mapping) {
 #[test]
 fn an_inherited_cache_refuses_and_touches_nothing_of_the_parents() {
     on_rungs(&WATCHING, |stage| {
-        let (cache, memory) = (stage.cache(), Mapping::for_buffers(2));
+        let cache = stage.build(keeping_idle_entries(), Backend::pinning_if_possible());
+        let memory = Mapping::for_buffers(2);
         let (ledger, buffers) = (cache.ledger(), [memory.buffer(0), memory.buffer(1)]);
         let serials = buffers.map(|buffer| cache.prime(buffer));
         let mut inherited =
@@ -61,7 +70,8 @@ fn an_inherited_cache_refuses_and_touches_nothing_of_the_parents() {
 #[test]
 fn children_and_grandchildren_watch_memory_that_their_parent_watched() {
     on_rungs(&WATCHING, |stage| {
-        let (cache, memory) = (stage.cache(), Mapping::new(4));
+        let cache = stage.build(keeping_idle_entries(), Backend::pinning_if_possible());
+        let memory = Mapping::new(4);
         let serial = cache.warm(memory.all());
         process::forked(|| {
             check_a_new_cache(stage, &memory);
@@ -124,5 +134,102 @@ fn a_child_forked_while_threads_come_and_go_can_start_a_reaper() {
                 });
             }
         });
+    });
+}
+
+/// Keeps registered pages out of a child, as libibverbs does after `ibv_fork_init`.
+struct DontFork;
+
+fn advise(region: Region, advice: i32) -> std::io::Result<()> {
+    // SAFETY: the advice changes nothing in this process.
+    let result = unsafe { libc::madvise(region.addr() as *mut _, region.len(), advice) };
+    if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+}
+
+impl Registrar for DontFork {
+    type Handle = Region;
+
+    fn register(&self, request: &Request<'_>) -> Result<Region, RegisterError> {
+        advise(request.region(), libc::MADV_DONTFORK)?;
+        Ok(request.region())
+    }
+
+    fn deregister(&self, region: Region) -> std::io::Result<()> {
+        advise(region, libc::MADV_DOFORK)
+    }
+}
+
+fn is_mapped(region: Region) -> bool {
+    advise(region, libc::MADV_NORMAL).is_ok()
+}
+
+#[test]
+fn a_child_has_the_pages_of_idle_and_dead_registrations() {
+    // An emulator may ignore the advice. The controls need it to work.
+    on_rungs(&[pincache::Rung::HooksAndUserfaultfd], |_| {
+        let external = || Cache::builder().monitor(Monitor::External);
+        for (builder, flushes) in [
+            (external(), true),
+            (external().flush_before_fork(false), false),
+            (external().reaper(false), false),
+        ] {
+            let (cache, memory) = (builder.build(DontFork).unwrap(), Mapping::for_buffers(3));
+            let [idle, dead, held] = [0, 1, 2].map(|index| memory.buffer(index));
+            // SAFETY: no remote right is granted.
+            let hold =
+                |buffer| unsafe { cache.register_raw(buffer, Access::LOCAL_READ, Mode::Cached) };
+            let _held = hold(held).unwrap();
+            drop((hold(idle).unwrap(), hold(dead).unwrap()));
+            cache.invalidate(dead);
+            process::forked(|| {
+                assert_eq!((is_mapped(idle), is_mapped(held)), (flushes, false));
+                assert!(!flushes || is_mapped(dead));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_thread_may_fork_while_it_holds_a_lock_that_the_registrar_takes() {
+    isolated(|| {
+        let lock = Arc::new(Mutex::new(()));
+        let registrars = lock.clone();
+        let backend = Backend::counting().on_deregister(move || {
+            drop(registrars.lock().unwrap());
+            Ok(())
+        });
+        let cache = Cache::builder().monitor(Monitor::External).build(backend).unwrap();
+        let memory = Mapping::new(1);
+        cache.use_once(memory.all());
+        let guard = lock.lock().unwrap();
+        process::forked(|| ());
+        drop(guard);
+        eventually("the flush that the fork asked for ends", || cache.ledger().live_count() == 0);
+        cache.finish();
+    });
+}
+
+#[test]
+fn a_registrar_may_fork() {
+    isolated(|| {
+        let forked = Arc::new(AtomicBool::new(false));
+        let flag = forked.clone();
+        let backend = Backend::counting().on_deregister(move || {
+            process::forked(|| ());
+            flag.store(true, SeqCst);
+            Ok(())
+        });
+        let cache = Cache::builder().monitor(Monitor::External).build(backend).unwrap();
+        let memory = Mapping::new(1);
+        for by_the_reaper in [false, true] {
+            cache.use_once(memory.all());
+            if by_the_reaper {
+                cache.invalidate(memory.all())
+            } else {
+                _ = cache.flush()
+            }
+            eventually("the registrar forks", || forked.swap(false, SeqCst));
+        }
+        cache.finish();
     });
 }

@@ -185,9 +185,10 @@ fn discarding_part_of_a_held_range_harms_nobody() {
 #[test]
 fn what_keeps_the_pages_keeps_the_key() {
     on_rungs(&WATCHING, |stage| {
-        let Some(cache) = stage.pinning_cache() else {
+        let Some(backend) = Backend::pinning() else {
             return;
         };
+        let cache = stage.build(pincache::Cache::builder().flush_before_fork(false), backend);
         let memory = Mapping::new(8);
         let serial = cache.prime(memory.all());
         memory.protect(libc::PROT_READ);

@@ -39,3 +39,16 @@ fn closing_ends_the_reaper_wherever_it_is() {
         assert_eq!(world.device.live(), 0);
     });
 }
+
+/// A small ring has woken the reaper, or is about to. Only the large one can end its lingering.
+#[test]
+fn an_urgent_ring_reaches_a_reaper_that_sleeps_or_lingers() {
+    check(|| {
+        let bell = std::sync::Arc::new(pincache::model::Bell::default());
+        let reapers = bell.clone();
+        let reaper = loom::thread::spawn(move || reapers.await_work());
+        bell.ring(4096);
+        bell.ring(1 << 30);
+        reaper.join().unwrap();
+    });
+}

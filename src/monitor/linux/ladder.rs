@@ -72,7 +72,6 @@ impl Process {
     /// What both monitors need first. The loader is asked before the lock is taken, since a library's
     /// constructor may be waiting for that lock with the loader's own held.
     fn prepare(&self) -> Result<MutexGuard<'_, Verdicts>, String> {
-        keep_this_library_loaded();
         let verdicts = self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
         let maps = &self.observer.kernel.maps;
         if maps.get().is_none() {
@@ -121,20 +120,5 @@ impl Process {
     ) -> Result<(), String> {
         verdict.clone()?;
         if self.observer.working() & monitor == 0 { Err(lost.to_owned()) } else { Ok(()) }
-    }
-}
-
-/// Hooks and the reader run this library's code until the process ends, so `dlclose` must keep it.
-fn keep_this_library_loaded() {
-    let mut found = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
-    // SAFETY: `found` is read only after dladdr has filled it, and NOLOAD runs no constructor.
-    unsafe {
-        if libc::dladdr(attach as *const libc::c_void, found.as_mut_ptr()) != 0 {
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-            // It fails for the executable, which stays anyway.
-            if libc::dlopen(found.assume_init().dli_fname, flags).is_null() {
-                libc::dlerror();
-            }
-        }
     }
 }

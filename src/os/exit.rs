@@ -1,0 +1,88 @@
+//! Keeps the library's threads out of user code once `exit` has begun, since exit handlers shut
+//! drivers down.
+//!
+//! Handlers run newest first, so none can be sure to come first. But glibc runs the exiting thread's
+//! thread-local destructors before all of them, and the main thread's at no other time. So the main
+//! thread gets one when the library is loaded. For an `exit` on another thread there is only a handler,
+//! which is [renewed](renew_handler) to stay ahead of the driver's.
+
+use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::time::{Duration, Instant};
+
+use super::OwnPage;
+use super::cancel::NoCancel;
+use crate::sync::wait_until;
+
+const EXITING: u32 = 1;
+const ONE_CALL: u32 = 2;
+/// A call may be waiting for a lock that the exiting thread holds, so `exit` waits no longer than this.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A handler cannot be taken back, so each costs a few bytes for good.
+const MAX_HANDLERS: u32 = 64;
+
+struct State {
+    /// `EXITING`, and the number of calls under way. In one word, so that one of the two sees the other.
+    calls: AtomicU32,
+    handlers: AtomicU32,
+}
+
+static STATE: OwnPage<State> =
+    OwnPage(State { calls: AtomicU32::new(0), handlers: AtomicU32::new(0) });
+
+/// Runs `call`, and has `exit` wait for it, unless `exit` has begun.
+pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let calls = &STATE.0.calls;
+    let result = (calls.fetch_add(ONE_CALL, Relaxed) & EXITING == 0).then(call);
+    // Release pairs with `begin`. It saturates for a call that forked, and has returned in the child.
+    let _ = calls.fetch_update(Release, Relaxed, |calls| calls.checked_sub(ONE_CALL));
+    result
+}
+
+extern "C" fn begin() {
+    let calls = &STATE.0.calls;
+    if calls.fetch_or(EXITING, Acquire) & EXITING == 0 {
+        let (_no_cancel, began) = (NoCancel::new(), Instant::now());
+        wait_until(|| calls.load(Acquire) == EXITING || began.elapsed() > PATIENCE);
+    }
+}
+
+/// Puts a handler ahead of all that have been registered so far.
+pub(crate) fn renew_handler() {
+    let one_more = |count| (count < MAX_HANDLERS).then_some(count + 1);
+    let Ok(earlier) = STATE.0.handlers.fetch_update(Relaxed, Relaxed, one_more) else { return };
+    // SAFETY: libc forgets both handlers if the library is unloaded, and the child's is async-signal-safe.
+    unsafe {
+        if earlier == 0 {
+            libc::pthread_atfork(None, None, Some(start_afresh_in_child));
+        }
+        libc::atexit(begin);
+    }
+}
+
+/// The calls under way were the parent's, and so may be the lock that `atexit` takes.
+/// Async-signal-safe.
+extern "C" fn start_afresh_in_child() {
+    STATE.0.calls.fetch_and(EXITING, Relaxed);
+    STATE.0.handlers.store(MAX_HANDLERS, Relaxed);
+}
+
+#[cfg(all(target_env = "gnu", not(pincache_loom)))]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WATCH_THE_MAIN_THREAD: extern "C" fn() = {
+    struct BeginsExit;
+
+    impl Drop for BeginsExit {
+        fn drop(&mut self) {
+            begin();
+        }
+    }
+
+    extern "C" fn on_load() {
+        thread_local!(static DESTRUCTOR: BeginsExit = const { BeginsExit });
+        if nix::unistd::gettid() == nix::unistd::getpid() {
+            let _ = DESTRUCTOR.try_with(|_| ());
+        }
+    }
+    on_load
+};
