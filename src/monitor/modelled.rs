@@ -30,6 +30,11 @@ pub fn observer<K: Kernel>(kernel: K) -> &'static Observer<K> {
     leak(Observer::new(kernel, status))
 }
 
+/// The step down alone, without the proof that follows it.
+pub fn lose_hooks<K: Kernel>(observer: &Observer<K>) {
+    observer.lose(HOOKS);
+}
+
 pub(crate) fn client<K: Kernel>(observer: &'static Observer<K>, rung: Rung) -> Arc<dyn Watch> {
     let hooks = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Hooks);
     let userfaultfd = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Userfaultfd);

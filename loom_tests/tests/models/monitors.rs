@@ -171,15 +171,11 @@ fn a_page_that_was_remapped_unseen_and_invalidated_is_watched_again() {
 
 #[test]
 fn a_miss_during_a_step_down_leaves_nothing_cached() {
-    check_large(|| {
+    check_huge(|| {
         let world = World::on(Rung::Hooks);
-        world.memory.load_peer();
         world.touch(2..3);
-        let patch = |world: &World| {
-            world.memory.patch();
-            assert_eq!(world.cache.rung(), Rung::Unwatched);
-        };
-        world.race(patch, |world| world.touch(0..1));
+        let step_down = |world: &World| pincache::model::lose_hooks(world.observer());
+        world.race(step_down, |world| world.touch(0..1));
         assert_eq!(world.cache.stats().idle.entries, 0, "an entry survived the step down");
     });
 }
