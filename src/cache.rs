@@ -239,12 +239,16 @@ impl<R: Registrar> Cache<R> {
         self.engine.stats()
     }
 
-    /// Lists the registrations by address.
+    /// Lists the registrations by address. If memory runs out, the list lacks some.
     pub fn entries(&self) -> Vec<EntryInfo> {
         self.engine.catch_up();
         let mut entries = Vec::new();
-        self.engine.for_each_registration(|entry| entries.push(entry));
-        entries.sort_by_key(|entry| (entry.region.addr(), entry.region.len()));
+        self.engine.for_each_registration(|entry| {
+            if entries.try_reserve(1).is_ok() {
+                entries.push(entry);
+            }
+        });
+        entries.sort_unstable_by_key(|entry| (entry.region.addr(), entry.region.len()));
         entries
     }
 

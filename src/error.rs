@@ -14,7 +14,8 @@ pub enum ErrorKind {
     InvalidRequest,
     /// Part of the range is not mapped.
     Unmapped,
-    /// The registrar or a hard limit has no room, and nothing is left to evict.
+    /// The registrar or a hard limit has no room, and nothing is left to evict. Or there is no memory
+    /// for the entry.
     Exhausted,
     /// The registrar failed or panicked.
     Backend,
@@ -60,6 +61,8 @@ pub(crate) enum Cause {
          ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})"
     )]
     Exhausted { asked: Region, why: Shortage, pinned: usize, regions: usize, memlock: String },
+    #[error("cannot register {0}: there is no memory for its entry")]
+    NoMemory(Region),
     #[error("cannot cache {0}: its pages cannot be watched, or a limit leaves no room")]
     Uncacheable(Region),
     #[error("cannot register {0}: {1}")]
@@ -101,7 +104,9 @@ impl Error {
             | Cause::OutsideAllocation(..)
             | Cause::RemoteRights => ErrorKind::InvalidRequest,
             Cause::Unmapped(_) => ErrorKind::Unmapped,
-            Cause::Exhausted { .. } | Cause::Uncacheable(_) => ErrorKind::Exhausted,
+            Cause::Exhausted { .. } | Cause::NoMemory(_) | Cause::Uncacheable(_) => {
+                ErrorKind::Exhausted
+            }
             Cause::Backend(..) => ErrorKind::Backend,
             Cause::DeviceQuery(..) => ErrorKind::DeviceQuery,
             Cause::Setting(_) => ErrorKind::InvalidSetting,

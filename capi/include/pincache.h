@@ -16,6 +16,7 @@
  * - No call is a cancellation point, and pthread_cancel() is put off while a callback runs.
  * - pincache_invalidate() is async-signal-safe and may be called inside free(). No other call is.
  * - In a forked child an inherited cache gives -ECHILD. New caches work.
+ * - When malloc() fails, a call that needs memory gives -ENOMEM. Hits, release and destroy go on working.
  * - The library never exits, and prints only what the print_stats setting asks for. An internal
  *   fault gives -ENOTRECOVERABLE.
  */
@@ -222,7 +223,8 @@ typedef void (*pincache_setting_fn)(void *context, const pincache_setting_t *set
 extern "C" {
 #endif // __cplusplus
 
-// Makes a configuration with nothing set. It may create any number of caches.
+// Makes a configuration with nothing set. It may create any number of caches. NULL if there is no
+// memory.
 pincache_config_t *pincache_config_new(void);
 
 // Sets one setting, which then takes precedence over the variable `PINCACHE_<NAME>`.

@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 
 use pincache::{Access, Error, ErrorKind, Region};
 
-use crate::message;
+use crate::{message, reserve};
 
 /// The message of the latest call that failed on this thread, or "" if none has.
 ///
@@ -86,6 +86,11 @@ pub(crate) fn or_else<T>(fallback: T, body: impl FnOnce() -> Option<T>) -> T {
         Ok(Some(value)) => value,
         _ => fallback,
     }
+}
+
+/// What `make` gives, or -ENOMEM if memory is short. The result is then dropped.
+pub(crate) fn allocating<T>(make: impl FnOnce() -> T) -> Result<T, Failure> {
+    reserve::needing_memory(make).ok_or_else(|| Failure::new(libc::ENOMEM, "out of memory"))
 }
 
 /// Runs foreign code that the Rust library does not, such as a visitor, with `pthread_cancel` put off.

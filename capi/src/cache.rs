@@ -6,7 +6,7 @@ use std::ops::Deref;
 use pincache::{Cache, ErrorKind};
 
 use crate::backend::{Callbacks, pincache_deregister_fn, pincache_register_fn};
-use crate::boundary::{Failure, borrow, non_null, or_else, region, status};
+use crate::boundary::{Failure, allocating, borrow, non_null, or_else, region, status};
 use crate::config::pincache_config_t;
 
 pub struct CacheObject(Cache<Callbacks>);
@@ -42,7 +42,9 @@ pub unsafe extern "C" fn pincache_create(
         let (config, callbacks) =
             unsafe { (config.as_ref(), Callbacks::new(reg, dereg, context)?) };
         let builder = config.map_or_else(Default::default, |config| config.builder.clone());
-        let cache = Box::new(CacheObject(builder.build(callbacks)?));
+        // The box comes first, so that no monitor is started when memory has already run out.
+        let place = allocating(Box::new_uninit)?;
+        let cache = Box::write(place, CacheObject(allocating(|| builder.build(callbacks))??));
         // SAFETY: the header's rules.
         unsafe { out.write(Box::into_raw(cache)) };
         Ok(())

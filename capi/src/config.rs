@@ -1,11 +1,11 @@
 //! Settings for a cache that is yet to be created.
 
 use std::ffi::{c_char, c_int};
-use std::{mem, ptr};
+use std::ptr;
 
 use pincache::Builder;
 
-use crate::boundary::{borrow, non_null, or_else, status, text};
+use crate::boundary::{Failure, allocating, borrow, non_null, or_else, status, text};
 use crate::cache::pincache_t;
 
 #[derive(Default)]
@@ -17,15 +17,21 @@ pub struct pincache_config {
 pub type pincache_config_t = pincache_config;
 
 impl pincache_config {
-    pub(crate) fn update(&mut self, change: impl FnOnce(Builder) -> Builder) {
-        self.builder = change(mem::take(&mut self.builder));
+    /// A failure changes nothing.
+    pub(crate) fn update(
+        &mut self,
+        change: impl FnOnce(Builder) -> Builder,
+    ) -> Result<(), Failure> {
+        self.builder = allocating(|| change(self.builder.clone()))?;
+        Ok(())
     }
 }
 
-/// Makes a configuration with nothing set. It may create any number of caches.
+/// Makes a configuration with nothing set. It may create any number of caches. NULL if there is no
+/// memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn pincache_config_new() -> *mut pincache_config_t {
-    or_else(ptr::null_mut(), || Some(Box::into_raw(Box::default())))
+    or_else(ptr::null_mut(), || allocating(Box::default).ok().map(Box::into_raw))
 }
 
 /// Sets one setting, which then takes precedence over the variable `PINCACHE_<NAME>`.
@@ -61,8 +67,7 @@ pub unsafe extern "C" fn pincache_config_share_budget(
         // SAFETY: the header's rules, and no other thread uses a configuration that is changing.
         let (config, cache) =
             unsafe { (non_null(config, "config")?.as_mut(), borrow(cache, "cache")?) };
-        config.update(|builder| builder.budget(&cache.budget()));
-        Ok(())
+        config.update(|builder| builder.budget(&cache.budget()))
     })
 }
 

@@ -85,8 +85,7 @@ pub unsafe extern "C" fn pincache_config_set_device_memory(
         let config = unsafe { non_null(config, "config")?.as_mut() };
         let query = query.ok_or_else(|| Failure::null("query"))?;
         let context = Foreign(context);
-        config.update(|builder| builder.device_memory(AllocationCallback { query, context }));
-        Ok(())
+        config.update(|builder| builder.device_memory(AllocationCallback { query, context }))
     })
 }
 
@@ -101,7 +100,6 @@ pub unsafe extern "C" fn pincache_config_use_cuda(config: *mut pincache_config_t
         // SAFETY: the header's rules, and no other thread uses a configuration that is changing.
         let config = unsafe { non_null(config, "config")?.as_mut() };
         let cuda = uncancelled(Cuda::new).map_err(|error| Failure::new(libc::ENODEV, error))?;
-        config.update(|builder| builder.device_memory(cuda));
-        Ok(())
+        config.update(|builder| builder.device_memory(cuda))
     })
 }

@@ -28,3 +28,5 @@ mod setting;
 mod boundary;
 
 mod message;
+
+mod reserve;

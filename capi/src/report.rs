@@ -5,7 +5,9 @@ use std::ptr;
 
 use pincache::{EntryInfo, EntryStatus};
 
-use crate::boundary::{Failure, borrow, non_null, or_else, start_of, status, uncancelled};
+use crate::boundary::{
+    Failure, allocating, borrow, non_null, or_else, start_of, status, uncancelled,
+};
 use crate::cache::pincache_t;
 use crate::device::kind_and_device;
 
@@ -142,8 +144,8 @@ pub unsafe extern "C" fn pincache_list_entries(
     status(|| {
         let visit = visit.ok_or_else(|| Failure::null("visit"))?;
         // SAFETY: the header's rules.
-        let entries = unsafe { borrow(cache, "cache") }?.entries();
-        for entry in entries {
+        let cache = unsafe { borrow(cache, "cache") }?;
+        for entry in allocating(|| cache.entries())? {
             // SAFETY: the caller vouched for the callback; the entry outlives the call.
             uncancelled(|| unsafe { visit(context, &entry.into()) });
         }

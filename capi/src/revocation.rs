@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pincache::Revocation;
 
-use crate::boundary::{Failure, borrow, non_null, or_else, status};
+use crate::boundary::{Failure, allocating, borrow, non_null, or_else, status};
 use crate::cache::pincache_t;
 use crate::registration::{pincache_reg_t, take};
 
@@ -28,8 +28,10 @@ pub unsafe extern "C" fn pincache_revoke(
         non_null(cache, "cache")?;
         let reg = non_null(reg, "reg")?;
         let out = non_null(revocation, "revocation")?;
+        // It comes first, since revoking cannot be undone.
+        let place = allocating(Box::new_uninit)?;
         // SAFETY: the header's rules.
-        let revocation = Box::new(pincache_revocation(unsafe { take(reg) }.revoke()));
+        let revocation = Box::write(place, pincache_revocation(unsafe { take(reg) }.revoke()));
         // SAFETY: the header's rules.
         unsafe { out.write(Box::into_raw(revocation)) };
         Ok(())

@@ -15,6 +15,7 @@ mod batch;
 mod guard;
 mod limits;
 mod lru;
+mod mappings;
 mod registry;
 mod retry;
 mod state;

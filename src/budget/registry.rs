@@ -3,7 +3,7 @@
 //! A `&mut Registry` proves that the budget's lock is held. An entry that is condemned here is only
 //! listed: the [guard](super::guard) deregisters it before it gives the lock up for good.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::{io, mem};
 
@@ -27,8 +27,9 @@ pub(crate) struct Registry {
     pub(super) condemned_amount: Amount,
     /// How many deregistrations have ended.
     pub(crate) deregistrations: u64,
-    /// Who waits for which entry's deregistration, by the entry's address.
-    revocations: HashMap<usize, Vec<Arc<Outcome>>>,
+    /// Who waits for which entry's deregistration, by the entry's address. Unlike a hash table it
+    /// never needs a large allocation.
+    revocations: BTreeMap<usize, Vec<Arc<Outcome>>>,
     /// The LRU was empty and no longer is, so the idle timeout must start to run.
     pub(super) needs_timer: bool,
 }
@@ -42,7 +43,7 @@ impl Registry {
             condemned: Batch::default(),
             condemned_amount: Amount::default(),
             deregistrations: 0,
-            revocations: HashMap::new(),
+            revocations: BTreeMap::new(),
             needs_timer: false,
         }
     }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::limits::Limits;
 use super::registry::Registry;
-use crate::Region;
 use crate::entry::state::Lifetime;
 use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered};
+use crate::error::Cause;
 use crate::monitor::{Subscription, Watch};
 use crate::store::callback::Backend;
 use crate::store::{Arbiter, Store};
 use crate::tree::{View, Writer};
+use crate::{Error, Region};
 
 /// A push that is running takes nanoseconds, so one that outlasts this many looks has been preempted.
 const GLANCES: usize = crate::sync::size(64, 1);
@@ -41,6 +42,8 @@ pub(crate) struct BudgetState {
     pub(super) starvation_lock_taken: bool,
     /// Something has happened that a thread in [`wait`](super::BudgetGuard::wait) may be waiting for.
     pub(super) changed: bool,
+    /// Until the process's [mappings](super::mappings) are next counted. Never zero.
+    pub(super) misses_until_count: usize,
 }
 
 impl BudgetState {
@@ -50,6 +53,7 @@ impl BudgetState {
             members: Vec::new(),
             starvation_lock_taken: false,
             changed: false,
+            misses_until_count: 1,
         }
     }
 
@@ -130,16 +134,18 @@ impl BudgetState {
         count
     }
 
-    /// Links a pending entry, unless the cache is closed.
+    /// Links a pending entry.
     pub(crate) fn publish(
         &mut self,
         store: &Store,
         descriptor: Descriptor,
         lifetime: Lifetime,
-    ) -> Option<Pending> {
-        let member = member_mut(&mut self.members, store).filter(|it| it.phase == Phase::Open)?;
+    ) -> Result<Pending, Error> {
+        let member = member_mut(&mut self.members, store).filter(|it| it.phase == Phase::Open);
+        let writer = &mut member.ok_or_else(|| Error::from(Cause::Closed))?.writer;
         // SAFETY: it is a store's writer, and a member is removed only when its tree is empty.
-        Some(unsafe { Pending::publish(&mut member.writer, descriptor, lifetime) })
+        let new = unsafe { Pending::publish(writer, descriptor, lifetime) };
+        new.ok_or_else(|| Cause::NoMemory(descriptor.region).into())
     }
 
     /// Makes a pending entry usable, and wakes those who wait for it.

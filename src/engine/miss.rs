@@ -18,7 +18,7 @@ use crate::{Access, Error, Mode, Region};
 struct Survey<'s> {
     /// An entry that serves the request, or will once the registrar has answered.
     cover: Option<(Entry<'s>, Snapshot)>,
-    /// Cached entries that only overlap it.
+    /// Cached entries that only overlap it, or as many as there is memory for.
     neighbours: Vec<Descriptor>,
 }
 
@@ -45,6 +45,7 @@ impl Engine {
         let wanted = Wanted { asked, descriptor, lifetime };
 
         let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
+        budget.spare_mappings();
         self.prepare(budget)?;
         let mut neighbours = Vec::new();
         if mode == Mode::Cached && lifetime != Lifetime::Private {
@@ -99,7 +100,7 @@ impl Engine {
             }
             if found.serves(wanted) && (seen.is_usable() || survey.cover.is_none()) {
                 survey.cover = Some((entry, seen));
-            } else if seen.is_cached() {
+            } else if seen.is_cached() && survey.neighbours.try_reserve(1).is_ok() {
                 survey.neighbours.push(found);
             }
         });
@@ -112,10 +113,8 @@ impl Engine {
         budget: &mut BudgetGuard<'_>,
         wanted: Wanted,
     ) -> Result<Reference, Error> {
-        match budget.state().publish(&self.store, wanted.descriptor, wanted.lifetime) {
-            Some(new) => self.admit(budget, new, wanted, Effort::Insist),
-            None => Err(Cause::Closed.into()),
-        }
+        let new = budget.state().publish(&self.store, wanted.descriptor, wanted.lifetime)?;
+        self.admit(budget, new, wanted, Effort::Insist)
     }
 
     /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
@@ -161,7 +160,7 @@ impl Engine {
             return None;
         }
         let state = budget.state();
-        let new = state.publish(&self.store, wide, Lifetime::Cached)?;
+        let new = state.publish(&self.store, wide, Lifetime::Cached).ok()?;
         let is_justified = state.has_no_readers(&self.store) && {
             let still_valid = self.survey(state, wanted.descriptor).neighbours;
             widen(wanted.descriptor, &still_valid, self.policy.merge) == wide

@@ -50,7 +50,7 @@ impl Reference {
 pub(crate) struct Pending(Reference);
 
 impl Pending {
-    /// Links a new entry.
+    /// Links a new entry, unless there is no memory.
     ///
     /// # Safety
     /// The writer's owner is a store, and the caller keeps the writer until the entry has been removed.
@@ -58,10 +58,10 @@ impl Pending {
         writer: &mut Writer<Registered, O>,
         descriptor: Descriptor,
         lifetime: Lifetime,
-    ) -> Self {
+    ) -> Option<Self> {
         // SAFETY: the writer is inserting the entry.
         let begin = |entry: Entry<'_>| unsafe { entry.begin(descriptor, lifetime) };
-        Self(Reference(writer.insert(descriptor.region, begin).ptr()))
+        Some(Self(Reference(writer.insert(descriptor.region, begin)?.ptr())))
     }
 
     pub(crate) fn entry(&self) -> Entry<'_> {

@@ -169,7 +169,9 @@ impl VmaCache {
         updates.remove_stale(mapping.region);
 
         let known = Known { kind: mapping.kind, watched: watch };
-        let vma = updates.writer.insert(mapping.region, |vma| vma.begin(known));
+        let Some(vma) = updates.writer.insert(mapping.region, |vma| vma.begin(known)) else {
+            return false;
+        };
         let done = !watch || kernel.watch(mapping.region);
         let unchanged =
             |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);

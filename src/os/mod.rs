@@ -1,9 +1,11 @@
 //! What the library asks of the operating system outside the monitors.
 
 pub(crate) mod cancel;
+mod cgroup;
 pub(crate) mod exit;
 pub(crate) mod futex;
 pub(crate) mod loader;
+pub(crate) mod mappings;
 pub(crate) mod raw;
 #[cfg_attr(pincache_loom, path = "modelled_thread.rs")]
 pub(crate) mod thread;
@@ -76,7 +78,7 @@ pub(crate) fn default_max_bytes() -> usize {
     [
         memlock.map(|limit| limit - limit / 8),
         available_memory().map(|bytes| bytes / 2),
-        control_group_limit().map(|bytes| bytes / 2),
+        cgroup::memory_limit().map(|bytes| bytes / 2),
     ]
     .into_iter()
     .flatten()
@@ -96,15 +98,6 @@ fn exempt_from_memlock() -> bool {
 
 fn available_memory() -> Option<usize> {
     Some(field("/proc/meminfo", "MemAvailable:")?.parse::<usize>().ok()? * 1024)
-}
-
-/// The tightest `memory.max` from this process's control group up, as a batch system sets it.
-fn control_group_limit() -> Option<usize> {
-    let group = format!("/sys/fs/cgroup{}", field("/proc/self/cgroup", "0::")?);
-    std::path::Path::new(&group)
-        .ancestors()
-        .filter_map(|dir| fs::read_to_string(dir.join("memory.max")).ok()?.trim().parse().ok())
-        .min()
 }
 
 /// The first word after `prefix`, on the first line of the file that starts with it.

@@ -10,6 +10,8 @@ use crate::os::{self, HUGE_PAGE};
 const HUGE_PAGES_FROM: usize = 16 << 20;
 /// Page faults are a fifth of a miss in a growing cache, and cost less in bulk.
 const POPULATED_AT_ONCE: usize = 64 << 10;
+/// It tells the C library's allocator that a failure is handled, and needs none of its reserve.
+const BLOCK_ALIGN: usize = 4096;
 
 pub(super) struct Arena<T> {
     blocks: Vec<(NonNull<T>, Layout)>,
@@ -31,14 +33,14 @@ impl<T> Arena<T> {
         self.len
     }
 
-    /// Makes a value that stays at its address until the arena is dropped.
+    /// Makes a value that stays at its address until the arena is dropped. `None` if there is no memory.
     ///
     /// # Safety
     /// `init` writes a whole `T` to the place that it is given.
-    pub(super) unsafe fn make(&mut self, init: impl FnOnce(NonNull<T>)) -> NonNull<T> {
+    pub(super) unsafe fn make(&mut self, init: impl FnOnce(NonNull<T>)) -> Option<NonNull<T>> {
         const { assert!(size_of::<T>() > 0 && size_of::<T>() <= POPULATED_AT_ONCE) };
         if self.room_in_last_block == 0 {
-            self.add_block();
+            self.add_block()?;
         }
         let (block, layout) = self.blocks[self.blocks.len() - 1];
         let index = layout.size() / size_of::<T>() - self.room_in_last_block;
@@ -52,25 +54,26 @@ impl<T> Arena<T> {
         init(place);
         self.room_in_last_block -= 1;
         self.len += 1;
-        place
+        Some(place)
     }
 
     /// Doubles the arena, up to a huge page at a time.
     #[cold]
-    fn add_block(&mut self) {
+    fn add_block(&mut self) -> Option<()> {
+        self.blocks.try_reserve(1).ok()?;
         let bytes = self.len() * size_of::<T>();
         let huge = bytes >= HUGE_PAGES_FROM;
-        let align = if huge { HUGE_PAGE } else { align_of::<T>() };
+        let align = if huge { HUGE_PAGE } else { align_of::<T>().max(BLOCK_ALIGN) };
         let layout = Layout::from_size_align(bytes.clamp(size_of::<T>(), HUGE_PAGE), align)
             .expect("both are in range");
         // SAFETY: the size is not zero.
-        let block = NonNull::new(unsafe { alloc::alloc(layout) })
-            .unwrap_or_else(|| alloc::handle_alloc_error(layout));
+        let block = NonNull::new(unsafe { alloc::alloc(layout) })?;
         if huge {
             os::prefer_huge_pages(Region::new(block.addr().get(), layout.size()));
         }
         self.blocks.push((block.cast(), layout));
         self.room_in_last_block = layout.size() / size_of::<T>();
+        Some(())
     }
 }
 

@@ -48,7 +48,7 @@ struct Item<P> {
 pub(super) struct Links<P: Payload> {
     /// Written by the writer, and read by anyone.
     pub(super) next_in_chain: AtomicPtr<()>,
-    /// It belongs to the writer.
+    /// It belongs to the writer, which also lists removed items by it.
     pub(super) previous_in_chain: SharedCell<Option<ItemPtr<P>>>,
     /// Written by the thread that pushes the item on the GC stack, and read by the one that takes it.
     pub(super) next_in_gc: SharedCell<Option<ItemPtr<P>>>,

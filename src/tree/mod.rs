@@ -15,6 +15,7 @@ mod gc;
 mod item;
 mod radix;
 mod readers;
+mod spare;
 #[cfg(all(test, not(pincache_loom)))]
 mod tests;
 mod view;

@@ -13,6 +13,7 @@
 //!
 //! Async-signal-safe, but for making and dropping a tree.
 
+use std::ptr::NonNull;
 use std::{array, iter, ptr};
 
 use crossbeam_utils::CachePadded;
@@ -41,7 +42,15 @@ pub(super) struct Node {
     links: [AtomicPtr<()>; FANOUT],
     /// How many links are set. It belongs to the writer.
     pub(super) occupied: SharedCell<usize>,
+    /// The writer lists unlinked nodes by it.
+    pub(super) next_spare: SharedCell<Option<NodePtr>>,
 }
+
+#[derive(Clone, Copy)]
+pub(super) struct NodePtr(pub(super) NonNull<Node>);
+
+// SAFETY: nodes are `Sync`, and belong to the tree that the writer keeps alive.
+unsafe impl Send for NodePtr {}
 
 impl Node {
     /// Makes an empty node in place, since it is too large for a small stack.
@@ -53,6 +62,7 @@ impl Node {
         unsafe {
             fill(&raw mut (*node).links, || AtomicPtr::new(ptr::null_mut()));
             (&raw mut (*node).occupied).write(SharedCell::new(0));
+            (&raw mut (*node).next_spare).write(SharedCell::new(None));
         }
     }
 

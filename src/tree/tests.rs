@@ -49,7 +49,7 @@ fn new_tree() -> (Arc<Tree<Nothing>>, Writer<Nothing>) {
 }
 
 fn insert(writer: &mut Writer<Nothing>, region: Region) -> ItemPtr<Nothing> {
-    writer.insert(region, |_| {}).ptr()
+    writer.insert(region, |_| {}).unwrap().ptr()
 }
 
 /// # Safety

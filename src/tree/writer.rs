@@ -1,41 +1,18 @@
 //! The tree's one writer: it links items, unlinks them, and recycles them after a grace period.
 
 use std::sync::{Arc, MutexGuard, PoisonError};
-use std::{iter, mem, ptr};
+use std::{mem, ptr};
 
 use super::item::{Batch, Candidate, ItemPtr, ItemRef, Payload};
-use super::radix::{Arenas, DEPTH, Node, Tree, class_of, shift_of};
+use super::radix::{Arenas, DEPTH, Node, NodePtr, Tree, class_of, shift_of};
 use super::readers::GracePeriod;
+use super::spare::Unlinked;
 use super::view::View;
 use crate::Region;
 use crate::sync::{AtomicPtr, Relaxed, Release, size};
 
 /// Looking for a grace period costs a locked instruction, so it waits for this many items.
 const RECYCLE_AFTER: usize = size(32, 1);
-
-/// Items and nodes that are not in the tree. Nodes are empty, and listed by level.
-struct Unlinked<P> {
-    items: Vec<ItemPtr<P>>,
-    nodes: [Vec<*const Node>; DEPTH],
-}
-
-// SAFETY: nodes are `Sync`, and belong to the tree that the writer keeps alive.
-unsafe impl<P: Sync> Send for Unlinked<P> {}
-
-impl<P> Default for Unlinked<P> {
-    fn default() -> Self {
-        Self { items: Vec::new(), nodes: Default::default() }
-    }
-}
-
-impl<P> Unlinked<P> {
-    fn take_from(&mut self, other: &mut Self) {
-        self.items.append(&mut other.items);
-        for (mine, theirs) in iter::zip(&mut self.nodes, &mut other.nodes) {
-            mine.append(theirs);
-        }
-    }
-}
 
 /// The right to change the tree inside an `O`, which must always give the same tree. Its user keeps
 /// it under a lock.
@@ -95,7 +72,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         self.tree().gc.is_complete()
     }
 
-    /// Links an item for `region`, once `init` has filled its payload in.
+    /// Links an item for `region`, once `init` has filled its payload in. `None` if there is no memory.
     ///
     /// # Panics
     /// If `region` is empty or longer than [`MAX_LEN`](super::MAX_LEN).
@@ -103,10 +80,11 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         &mut self,
         region: Region,
         init: impl FnOnce(ItemRef<'_, P>),
-    ) -> ItemRef<'_, P> {
+    ) -> Option<ItemRef<'_, P>> {
         let (class, slot) = place_of(region);
+        self.stock_up()?;
         // SAFETY: it is this tree's, and only a later call can recycle it.
-        let item = unsafe { self.vacant_item().as_ref() };
+        let item = unsafe { self.free.items.pop()?.as_ref() };
         // SAFETY: it is vacant.
         unsafe { item.set_region(region) };
         init(item);
@@ -118,11 +96,10 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         unsafe {
             for level in (0..DEPTH).rev() {
                 let node = Node::follow(link).unwrap_or_else(|| {
-                    let spare = self.free.nodes[level].pop();
-                    let node = spare.unwrap_or_else(|| new_node(tree));
-                    link.store(node.cast_mut().cast(), Release);
+                    let NodePtr(node) = self.free.nodes[level].pop().expect("there is a stock");
+                    link.store(node.as_ptr().cast(), Release);
                     count_link(tree, class, parent, true);
-                    &*node
+                    node.as_ref()
                 });
                 parent = Some(node);
                 link = node.link(level, slot);
@@ -132,7 +109,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
             }
         }
         self.len += 1;
-        item
+        Some(item)
     }
 
     /// Unlinks `item`, and the nodes that this leaves empty.
@@ -141,7 +118,6 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
     /// `item` is in this tree. From now on it is used only through read guards and the writer.
     pub(crate) unsafe fn remove(&mut self, item: ItemPtr<P>) {
         let tree = (*self.owner).as_ref();
-        self.newer_limbo.items.push(item);
         self.len -= 1;
         // SAFETY: the caller's promise. The path leads from a root to a leaf, and this is the writer.
         unsafe {
@@ -153,7 +129,9 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
                 path[level] = Some(node);
                 head = node.link(level, slot);
             }
-            if !unchain(head, item.candidate()) {
+            let was_last = unchain(head, item.candidate());
+            self.newer_limbo.items.push(item);
+            if !was_last {
                 return;
             }
             count_link(tree, class, path[0], false);
@@ -165,7 +143,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
                 let link = parent.map_or(&tree.roots[class], |parent| parent.link(level + 1, slot));
                 link.store(ptr::null_mut(), Release);
                 count_link(tree, class, parent, false);
-                self.newer_limbo.nodes[level].push(node);
+                self.newer_limbo.nodes[level].push(NodePtr(node.into()));
             }
         }
     }
@@ -184,7 +162,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
             GracePeriod::Pending => return,
         }
         self.take_garbage().for_each(collect);
-        for item in &self.older_limbo.items {
+        for item in self.older_limbo.items.iter() {
             // SAFETY: it is this tree's, and was removed a grace period ago.
             unsafe { P::clear(item.candidate().cold()) };
         }
@@ -192,34 +170,43 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         mem::swap(&mut self.older_limbo, &mut self.newer_limbo);
     }
 
-    fn vacant_item(&mut self) -> ItemPtr<P> {
-        loop {
-            if let Some(item) = self.free.items.pop() {
-                return item;
-            }
-            self.add_batch();
+    /// Makes sure of an item and of a node for each level, so that an insertion cannot fail half way.
+    fn stock_up(&mut self) -> Option<()> {
+        if self.free.items.len() == 0 {
+            self.add_batch()?;
         }
+        for level in 0..DEPTH {
+            if self.free.nodes[level].len() == 0 {
+                self.add_node(level)?;
+            }
+        }
+        Some(())
     }
 
     #[cold]
-    fn add_batch(&mut self) {
+    fn add_batch(&mut self) -> Option<()> {
         let owner = Arc::as_ptr(&self.owner).cast();
-        // SAFETY: `init` makes a whole batch in the arena's place.
+        // SAFETY: `init` makes a whole batch in the arena's place, and its items are new.
         unsafe {
-            let batch = arenas(self.tree()).batches.make(|place| Batch::<P>::init(place, owner));
-            self.free.items.extend(Batch::items(batch).rev());
+            let batch = arenas(self.tree()).batches.make(|place| Batch::<P>::init(place, owner))?;
+            Batch::items(batch).rev().for_each(|item| self.free.items.push(item));
         }
+        Some(())
+    }
+
+    #[cold]
+    fn add_node(&mut self, level: usize) -> Option<()> {
+        // SAFETY: `init` makes a whole node, which is new.
+        unsafe {
+            let node = arenas(self.tree()).nodes.make(|place| Node::init(place.as_ptr()))?;
+            self.free.nodes[level].push(NodePtr(node));
+        }
+        Some(())
     }
 }
 
 fn arenas<P: Payload>(tree: &Tree<P>) -> MutexGuard<'_, Arenas<P>> {
     tree.memory.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[cold]
-fn new_node<P: Payload>(tree: &Tree<P>) -> *const Node {
-    // SAFETY: it writes a whole node.
-    unsafe { arenas(tree).nodes.make(|place| Node::init(place.as_ptr())) }.as_ptr()
 }
 
 fn place_of(region: Region) -> (usize, usize) {

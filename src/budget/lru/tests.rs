@@ -21,7 +21,8 @@ struct Fixture {
 impl Fixture {
     fn new(len: usize) -> Self {
         let mut writer: Writer<Registered> = Writer::new(Arc::new(Tree::new()));
-        let entries = (0..len).map(|at| writer.insert(Region::new(at, 1), |_| {}).ptr()).collect();
+        let entries =
+            (0..len).map(|at| writer.insert(Region::new(at, 1), |_| {}).unwrap().ptr()).collect();
         Self { lru: Lru::new(), entries, members: HashMap::new(), _tree: writer }
     }
 
