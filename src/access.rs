@@ -41,11 +41,11 @@ impl Access {
     /// The set with these bits, or `None` if one of them is unknown.
     #[inline]
     pub const fn from_bits(bits: u32) -> Option<Self> {
-        let access = Self(
-            (bits as u16 & Self::RIGHTS)
-                | ((bits >> Self::ATTRIBUTE_SHIFT) as u16 & Self::ATTRIBUTES),
-        );
-        if access.bits() == bits { Some(access) } else { None }
+        // Checked first, so that a C hit needs no masks to fold the two halves.
+        if bits & !Self(Self::RIGHTS | Self::ATTRIBUTES).bits() != 0 {
+            return None;
+        }
+        Some(Self((bits | bits >> Self::ATTRIBUTE_SHIFT) as u16))
     }
 
     /// The bits of this set.
