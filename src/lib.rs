@@ -38,8 +38,8 @@
 //! until it is dropped, whatever happens to the cache. Each is deregistered exactly once, and never
 //! from inside `free()`. A request fails for lack of room only when nothing is left to evict.
 //!
-//! By default the first cache patches glibc's memory calls and starts a userfaultfd reader, both for
-//! the life of the process. [`Monitor`] has the alternatives.
+//! By default the first cache patches glibc's memory calls and starts a userfaultfd reader. The
+//! reader ends with the last cache, and the patches stay, inert. [`Monitor`] has the alternatives.
 //!
 //! # Performance
 //!

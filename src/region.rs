@@ -61,6 +61,10 @@ impl Region {
         self.addr < other.end() && other.addr < self.end()
     }
 
+    pub(crate) fn intersection(self, other: Self) -> Self {
+        Self::between(self.addr.max(other.addr), self.end().min(other.end()))
+    }
+
     /// The smallest region that covers both.
     pub(crate) fn hull(self, other: Self) -> Self {
         Self::between(self.addr.min(other.addr), self.end().max(other.end()))

@@ -12,7 +12,7 @@ mod world;
 
 pub use device::Device;
 pub use memory::{Memory, Pages, region};
-pub use world::{Held, World};
+pub use world::{Held, UNHOOKED, World};
 
 /// Explores every schedule with up to three preemptions.
 pub fn check(model: impl Fn() + Send + Sync + 'static) {

@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 use loom::sync::atomic::AtomicU32;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use pincache::Region;
-use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof};
+use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof, Room};
 
-const BASE: usize = 0x10_0000;
+const BASE: usize = 0x2_0000;
 const PAGE: usize = 4096;
 pub(crate) const PAGES: usize = 8;
 
@@ -132,8 +132,11 @@ impl Memory {
     /// `madvise`: the event comes first, and the pages go once it has been read.
     pub fn discard(&self, pages: Pages) {
         let space = self.lock();
-        assert!(space.pages[pages.clone()].iter().all(|page| page.watched));
-        self.send(space, Event::Discarding(region(pages.clone())));
+        if space.pages[pages.clone()].iter().any(|page| page.watched) {
+            self.send(space, Event::Discarding(region(pages.clone())));
+        } else {
+            drop(space);
+        }
         self.swap(pages);
     }
 
@@ -198,7 +201,11 @@ impl Kernel for Memory {
         self.pin(pages_of(pages)).is_none()
     }
 
-    fn may_watch_more(&self) -> bool {
+    fn room_for_mappings(&self) -> Room {
+        Room::Ample
+    }
+
+    fn write_to(&self, _: usize) -> bool {
         true
     }
 
@@ -208,8 +215,9 @@ impl Kernel for Memory {
         true
     }
 
-    fn unwatch(&self, pages: Region) {
+    fn unwatch(&self, pages: Region) -> bool {
         self.set_watched(pages, false);
+        true
     }
 
     fn has_unread_event(&self) -> Option<bool> {

@@ -12,6 +12,9 @@ use pincache::{Access, Builder, Cache, Error, Mode, Registration, Rung};
 use crate::memory::PAGES;
 use crate::{Device, Memory, Pages, region};
 
+/// The last page was mapped by an inline system call, and the others through libc.
+pub const UNHOOKED: Pages = PAGES - 1..PAGES;
+
 /// Clones are the same world.
 #[derive(Clone)]
 pub struct World {
@@ -63,7 +66,8 @@ impl World {
         let builder = builder.max_bytes(usize::MAX);
         let memory = Memory::default();
         let device = Arc::new(Device::new(memory.clone(), keys));
-        let observer = (rung != Rung::External).then(|| model::observer(memory.clone()));
+        let observer = (rung != Rung::External)
+            .then(|| model::observer(memory.clone(), region(0..UNHOOKED.start)));
         let cache = match observer {
             Some(observer) => model::build(builder, device.clone(), observer, rung),
             None => builder.build(device.clone()).unwrap(),

@@ -62,7 +62,7 @@ impl Engine {
             Effort::Insist => Ok(lifetime),
             Effort::TryOnce => Err(Error::from(Cause::Uncacheable(wanted.asked))),
         };
-        let mut lifetime = match self.watch_pages(budget, wanted) {
+        let mut lifetime = match self.watch_pages(budget, new, wanted) {
             Coverage::Watched => wanted.lifetime,
             Coverage::Unwatchable => settle_for(Lifetime::Private)?,
             Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
@@ -103,12 +103,17 @@ impl Engine {
     /// Has the monitor watch the wanted pages, unless nothing depends on that. The other pages of a
     /// merged entry are watched already, for the entries that they come from.
     #[inline(always)]
-    fn watch_pages(&self, budget: &mut BudgetGuard<'_>, wanted: Wanted) -> Coverage {
+    fn watch_pages(&self, budget: &mut BudgetGuard<'_>, new: &Pending, wanted: Wanted) -> Coverage {
         let Descriptor { region: pages, identity, .. } = wanted.descriptor;
         if wanted.lifetime == Lifetime::Private || identity.is_some() {
             return Coverage::Watched;
         }
-        self.watch.lookup(pages).unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages)))
+        let coverage =
+            self.watch.lookup(pages).unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages)));
+        if self.watch.needs_catch_up(new.entry().region()) {
+            new.entry().state.set_unhooked();
+        }
+        coverage
     }
 }
 

@@ -73,7 +73,7 @@ impl Engine {
         if thread_id::in_callback() {
             return Err(Cause::Reentrant.into());
         }
-        let monitored = mode != Mode::Bypass && self.watch.catch_up();
+        let monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
         if monitored
             && mode == Mode::Cached
             && let Some(sighting) = self.search(region, access)
@@ -98,7 +98,7 @@ impl Engine {
         if self.pages_of(region).is_err() || self.is_forked() {
             return None;
         }
-        let monitored = self.watch.catch_up();
+        let monitored = self.watch.catch_up(region);
         self.store.hazards.own_or_new();
         loop {
             let (entry, seen) = self.search(region, access).or_else(|| {

@@ -61,7 +61,7 @@ impl Engine {
     pub(crate) fn catch_up(&self) {
         if !self.is_forked() {
             let _no_cancel = NoCancel::new();
-            let _ = self.watch.catch_up();
+            let _ = self.watch.catch_up(Region::new(0, 0));
         }
     }
 }

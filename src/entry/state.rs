@@ -38,9 +38,11 @@ const DEVICE: u64 = 1 << 6;
 const TRACKED: u64 = 1 << 7;
 /// Its address uses the bits in which a slot keeps the generation, as a tagged pointer does.
 const WIDE_ADDRESS: u64 = 1 << 8;
+/// Memory that no hook saw being mapped, so each hit must ask the monitor first.
+const UNHOOKED: u64 = 1 << 9;
 
 /// Slots are for entries whose release decides nothing, and whose hit checks nothing else.
-const NO_HAZARDS: u64 = INVALID | PENDING | TRANSIENT | DEVICE | WIDE_ADDRESS;
+const NO_HAZARDS: u64 = INVALID | PENDING | TRANSIENT | DEVICE | WIDE_ADDRESS | UNHOOKED;
 
 const ONE_REFERENCE: u64 = 1 << 10;
 const REFERENCES: u64 = ((1 << 22) - 1) * ONE_REFERENCE;
@@ -257,6 +259,11 @@ impl State {
                 Err(seen) => current = seen,
             }
         }
+    }
+
+    /// Keeps a pending entry off the fast path for good.
+    pub(crate) fn set_unhooked(&self) {
+        self.0.fetch_or(UNHOOKED, AcqRel);
     }
 
     /// Publishes the tracker, and tells the state before.

@@ -1,13 +1,14 @@
 //! One cache's view of the process's monitors: its rung, and which memory it may cache there.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::fast_path::FastPathCheck;
 use super::kernel::{Kernel, Kind, Mapping};
-use super::listeners::{Listener, Subscription};
+use super::listeners::{Lease, Listener, Subscription};
 use super::observer::Observer;
+use super::page_map::Fact;
 use super::rung::Rung;
-use super::status::{HOOKS, READING, USERFAULTFD};
+use super::status::{BRK_UNSEEN, HOOKS, READING, USERFAULTFD};
 use super::vma_cache::{Known, Source};
 use super::watch::{Coverage, Watch};
 use crate::Region;
@@ -25,6 +26,9 @@ pub(super) struct MonitorClient<K: 'static> {
     monitors: u64,
     cache_shared_mappings: bool,
     reason: String,
+    /// It is here until the subscription takes it over.
+    lease: Mutex<Option<Lease>>,
+    leased: Option<Weak<dyn Send + Sync>>,
     /// The lowest and the highest address that [`Watch::distrust`] has been given without hooks.
     distrusted: (AtomicUsize, AtomicUsize),
 }
@@ -34,6 +38,8 @@ pub(super) struct MonitorClient<K: 'static> {
 struct ActiveMonitors {
     hooks: bool,
     userfaultfd: bool,
+    /// The hooks see the heap change.
+    brk: bool,
 }
 
 impl<K: Kernel> MonitorClient<K> {
@@ -43,10 +49,20 @@ impl<K: Kernel> MonitorClient<K> {
         userfaultfd: bool,
         cache_shared_mappings: bool,
         reason: String,
+        lease: Option<Lease>,
     ) -> Self {
         let monitors = (u64::from(hooks) * HOOKS) | (u64::from(userfaultfd) * USERFAULTFD);
         let distrusted = (AtomicUsize::new(usize::MAX), AtomicUsize::new(0));
-        Self { observer, monitors, cache_shared_mappings, reason, distrusted }
+        let leased = lease.as_ref().map(Arc::downgrade);
+        Self {
+            leased,
+            observer,
+            monitors,
+            cache_shared_mappings,
+            reason,
+            lease: Mutex::new(lease),
+            distrusted,
+        }
     }
 
     /// It first checks whether another library has patched libc.
@@ -54,11 +70,22 @@ impl<K: Kernel> MonitorClient<K> {
         self.active_among(self.observer.working())
     }
 
+    /// The monitors that work. Those of a closed cache may have stopped, which is no loss to report.
+    fn reportable(&self) -> u64 {
+        if self.leased.as_ref().is_some_and(|lease| lease.strong_count() == 0) {
+            return self.monitors;
+        }
+        self.observer.check_userfaultfd();
+        self.observer.working()
+    }
+
     fn active_among(&self, working: u64) -> ActiveMonitors {
+        let brk_unseen = working & BRK_UNSEEN != 0;
         let working = working & self.monitors;
         let hooks = working & HOOKS != 0;
         ActiveMonitors {
             hooks,
+            brk: hooks && !brk_unseen,
             userfaultfd: working & USERFAULTFD != 0
                 && (hooks || self.observer.kernel.counts_events()),
         }
@@ -66,7 +93,8 @@ impl<K: Kernel> MonitorClient<K> {
 
     fn caches(&self, kind: Kind, active: ActiveMonitors) -> bool {
         match kind {
-            Kind::Private | Kind::ProgramData => active.hooks || active.userfaultfd,
+            Kind::Private | Kind::Stack | Kind::ProgramData => active.hooks || active.userfaultfd,
+            Kind::Heap => active.brk || active.userfaultfd,
             Kind::Shared => self.cache_shared_mappings && (active.hooks || active.userfaultfd),
             Kind::SystemV => self.cache_shared_mappings && active.hooks,
             Kind::Reserved => false,
@@ -75,9 +103,6 @@ impl<K: Kernel> MonitorClient<K> {
 
     #[inline(always)]
     fn lookup_with(&self, active: ActiveMonitors, pages: Region) -> Option<Coverage> {
-        if !active.userfaultfd && self.observer.is_unhooked_heap(pages) {
-            return Some(Coverage::Unwatchable);
-        }
         let (lowest, highest) = &self.distrusted;
         if !active.hooks
             && lowest.load(Relaxed) < pages.end()
@@ -95,30 +120,43 @@ impl<K: Kernel> MonitorClient<K> {
         if source == Source::Hook && known.watched {
             self.observer.expect_fresh_memory();
         }
-        Some(if self.caches(known.kind, active) {
-            Coverage::Watched
-        } else {
-            Coverage::Unwatchable
-        })
+        let cacheable = self.caches(known.kind, active) && self.can_vouch_for(active, pages);
+        Some(if cacheable { Coverage::Watched } else { Coverage::Unwatchable })
     }
 
-    /// Tells whether the page at `addr` may be cached.
-    fn add_mapping(&self, active: ActiveMonitors, addr: usize, mapping: Mapping) -> bool {
-        let Observer { kernel, vmas, .. } = self.observer;
-        let caches = self.caches(mapping.kind, active);
-        if caches && active.userfaultfd {
-            let watched = kernel.may_watch_more() && vmas.insert(kernel, addr, mapping, true);
-            if watched {
-                self.observer.expect_fresh_memory();
-            }
-            // Before Linux 6.7 userfaultfd refuses the data segment, which a program has no cause to unmap.
-            return watched || (mapping.kind == Kind::ProgramData && active.hooks);
+    /// Memory that no hook saw being mapped may be unmapped and mapped again with no hook seeing that
+    /// either. Only the kernel can tell whether that has just happened.
+    fn can_vouch_for(&self, active: ActiveMonitors, pages: Region) -> bool {
+        (active.userfaultfd && self.observer.kernel.counts_events())
+            || self.observer.pages.all(Fact::Hooked, pages)
+    }
+
+    /// Tells whether `wanted`, which lies in `mapping`, may be cached.
+    fn add_mapping(&self, active: ActiveMonitors, wanted: Region, mapping: Mapping) -> bool {
+        let Observer { kernel, vmas, pages, .. } = self.observer;
+        // Detaching a segment is reported only where this has marked it, so no other may be recorded.
+        let is_segment = mapping.kind == Kind::SystemV;
+        if is_segment && !self.caches(mapping.kind, active) {
+            return false;
+        } else if is_segment {
+            pages.insert(Fact::Segment, mapping.region);
         }
-        // A reservation is not recorded, because no hook sees the `mprotect` that ends it.
-        if active.hooks && mapping.kind != Kind::Reserved {
-            vmas.insert(kernel, addr, mapping, false);
+        if (mapping.kind.is_the_kernels() || is_segment) && active.hooks {
+            pages.insert(Fact::Hooked, mapping.region);
         }
-        caches
+        let cacheable = self.caches(mapping.kind, active) && self.can_vouch_for(active, wanted);
+        if cacheable && active.userfaultfd {
+            // userfaultfd refuses some kinds: read-only files, and on older kernels more. The program
+            // asked for those to be cached, or has no cause to unmap them, so the hooks will do.
+            let is_anonymous = matches!(mapping.kind, Kind::Private | Kind::Heap | Kind::Stack);
+            return self.observer.watch_for_miss(wanted, mapping)
+                || (!is_anonymous && active.hooks && pages.all(Fact::Hooked, wanted));
+        }
+        // Only hooks keep this record true. None sees the `mprotect` that ends a reservation.
+        if active.hooks && mapping.kind != Kind::Reserved && pages.all(Fact::Hooked, wanted) {
+            vmas.insert(kernel, wanted.addr(), mapping, None);
+        }
+        cacheable
     }
 }
 
@@ -133,21 +171,28 @@ impl<K: Kernel> Watch for MonitorClient<K> {
     }
 
     fn subscribe(&self, listener: Arc<dyn Listener>) -> Option<Subscription> {
-        (self.monitors != 0).then(|| self.observer.listeners.subscribe(listener))
+        if self.monitors == 0 {
+            return None;
+        }
+        let mut subscription = self.observer.listeners.subscribe(listener);
+        subscription.lease = self.lease.lock().unwrap_or_else(PoisonError::into_inner).take();
+        Some(subscription)
     }
 
-    fn catch_up(&self) -> bool {
+    fn catch_up(&self, pages: Region) -> bool {
         let active = self.active();
         if !active.userfaultfd {
             return active.hooks;
         }
-        if active.hooks {
-            // There is no need to ask the kernel. If an unmap's event is still unread, the address can be
-            // in use again only through a hook, which has invalidated it.
-            self.observer.status.wait_for_reader();
-            return true;
-        }
-        self.observer.await_events(POLLS_FOR_A_REQUEST)
+        // Before the page map is read, since the reader changes it.
+        self.observer.status.wait_for_reader();
+        // If hooked memory's unmap has an unread event, the hook that mapped it again has invalidated it.
+        (active.hooks && self.observer.pages.all(Fact::Hooked, pages))
+            || self.observer.await_events(POLLS_FOR_A_REQUEST)
+    }
+
+    fn needs_catch_up(&self, pages: Region) -> bool {
+        self.monitors & HOOKS != 0 && !self.observer.pages.all(Fact::Hooked, pages)
     }
 
     /// Every listener hears the reader, whichever rung its cache is on.
@@ -173,7 +218,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             let part = Region::between(addr, mapping.region.end().min(pages.end()));
             let cacheable = match self.lookup_with(active, part) {
                 Some(coverage) => coverage == Coverage::Watched,
-                None => self.add_mapping(active, addr, mapping),
+                None => self.add_mapping(active, part, mapping),
             };
             if !cacheable {
                 break;
@@ -187,27 +232,27 @@ impl<K: Kernel> Watch for MonitorClient<K> {
         }
     }
 
-    /// Without hooks, `SHM_REMAP` ends a watch unseen. The program may say so before it happens,
-    /// and a neighbour's miss may record the mapping again in between. So misses there always query.
+    /// Without hooks, `SHM_REMAP` ends a watch unseen. The program may say so before it happens, and a
+    /// neighbour's miss may record the mapping again in between. So misses there then always query.
     fn distrust(&self, region: Region) {
+        self.observer.vmas.invalidate(region);
         if !self.active_among(self.observer.status.load()).hooks {
-            self.observer.vmas.invalidate(region);
             self.distrusted.0.fetch_min(region.addr(), Relaxed);
             self.distrusted.1.fetch_max(region.end(), Relaxed);
         }
     }
 
     fn rung(&self) -> Rung {
-        match self.active() {
-            ActiveMonitors { hooks: true, userfaultfd: true } => Rung::HooksAndUserfaultfd,
-            ActiveMonitors { hooks: false, userfaultfd: true } => Rung::Userfaultfd,
-            ActiveMonitors { hooks: true, userfaultfd: false } => Rung::Hooks,
-            ActiveMonitors { hooks: false, userfaultfd: false } => Rung::Unwatched,
+        match self.active_among(self.reportable()) {
+            ActiveMonitors { hooks: true, userfaultfd: true, .. } => Rung::HooksAndUserfaultfd,
+            ActiveMonitors { hooks: false, userfaultfd: true, .. } => Rung::Userfaultfd,
+            ActiveMonitors { hooks: true, userfaultfd: false, .. } => Rung::Hooks,
+            ActiveMonitors { hooks: false, userfaultfd: false, .. } => Rung::Unwatched,
         }
     }
 
     fn reason(&self) -> String {
-        let lost = self.monitors & !self.observer.working();
+        let lost = self.monitors & !self.reportable();
         let mut reason = self.reason.clone();
         if lost & HOOKS != 0 {
             reason += "; since then another library has patched libc, which bypasses the hooks";

@@ -21,12 +21,6 @@ impl<K: Kernel> Observer<K> {
         self.proven_status().unwrap_or_else(|| self.review()) & VERDICT
     }
 
-    /// Whether `pages` are in a heap that can shrink unseen by the hooks. Async-signal-safe.
-    #[inline]
-    pub(super) fn is_unhooked_heap(&self, pages: Region) -> bool {
-        self.status.has(BRK_UNSEEN) && self.kernel.heap().overlaps(pages)
-    }
-
     /// Has the next request drop everything and look at libc's code again. Async-signal-safe.
     pub fn doubt_hooks(&self) {
         self.status.set(UNPROVEN);

@@ -8,6 +8,10 @@ use crate::Region;
 pub enum Kind {
     /// Private and anonymous.
     Private,
+    /// The `brk` heap.
+    Heap,
+    /// The main thread's stack.
+    Stack,
     /// The executable's data segment: file-backed, but the file cannot be truncated while it runs.
     ProgramData,
     /// File-backed or shared, so truncation can replace its pages unseen.
@@ -20,8 +24,21 @@ pub enum Kind {
 
 impl Kind {
     /// By discriminant.
-    pub(super) const ALL: [Self; 5] =
-        [Self::Private, Self::ProgramData, Self::Shared, Self::SystemV, Self::Reserved];
+    pub(super) const ALL: [Self; 7] = [
+        Self::Private,
+        Self::Heap,
+        Self::Stack,
+        Self::ProgramData,
+        Self::Shared,
+        Self::SystemV,
+        Self::Reserved,
+    ];
+
+    /// Whether the kernel made it for the program, so that no allocator passes it between threads by
+    /// inline system calls.
+    pub(super) fn is_the_kernels(self) -> bool {
+        matches!(self, Self::Heap | Self::Stack | Self::ProgramData)
+    }
 }
 
 /// One of the kernel's mappings.
@@ -38,11 +55,26 @@ pub struct Mapping {
 pub enum Event {
     /// The range's pages are about to be discarded. It stays mapped, and watched.
     Discarding(Region),
-    /// The range has been unmapped, or moved from or to.
+    /// The range has been unmapped, or moved from.
     Unmapped(Region),
+    /// A watched mapping has been moved here.
+    Arrived(Region),
 }
 
-/// The system calls behind the monitors. Async-signal-safe, all but `may_watch_more`.
+/// How many more mappings the process can have, of those that the kernel allows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Room {
+    /// Watching may split mappings.
+    #[default]
+    Ample,
+    /// It may only keep new ones from merging.
+    Scarce,
+    /// The rest are the program's.
+    None,
+}
+
+/// The system calls behind the monitors. Async-signal-safe, all but `room_for_mappings`.
 pub trait Kernel: Patches + Send + Sync + 'static {
     /// The mapping that contains `addr`, if there is one and the system tells.
     fn mapping_at(&self, addr: usize) -> Option<Mapping>;
@@ -50,14 +82,25 @@ pub trait Kernel: Patches + Send + Sync + 'static {
     /// Whether part of `pages` is certainly unmapped.
     fn has_hole(&self, pages: Region) -> bool;
 
-    /// False once the process has so many mappings that watching must not add to them.
-    fn may_watch_more(&self) -> bool;
+    /// Ask once for each new watch.
+    fn room_for_mappings(&self) -> Room;
+
+    /// Writes to the page at `addr` without changing it, and tells whether it could.
+    fn write_to(&self, addr: usize) -> bool;
+
+    /// False once the program has closed the descriptor.
+    fn has_userfaultfd(&self) -> bool {
+        true
+    }
+
+    /// Has the reader end every watch and leave, when it next wakes.
+    fn dismiss_reader(&self) {}
 
     /// Has userfaultfd report on what is mapped in `pages`. Fails if another one owns any of it.
     fn watch(&self, pages: Region) -> bool;
 
     /// Undoes `watch`. Older kernels let this end another userfaultfd's watch too.
-    fn unwatch(&self, pages: Region);
+    fn unwatch(&self, pages: Region) -> bool;
 
     /// Whether a call has changed, or is changing, a watched mapping and its event is not yet read.
     /// `None` if the kernel does not tell.

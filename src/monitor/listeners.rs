@@ -8,6 +8,9 @@ use crate::sync::{
     AcqRel, Acquire, AtomicBool, AtomicPtr, AtomicUsize, Relaxed, Release, SharedCell, wait_until,
 };
 
+/// Keeps the process's monitors running.
+pub(super) type Lease = Arc<dyn Send + Sync>;
+
 const LISTENING: usize = 1;
 const ONE_CALLER: usize = 2;
 
@@ -57,6 +60,7 @@ pub(super) struct Listeners(AtomicPtr<Place>);
 pub(crate) struct Subscription {
     place: &'static Place,
     _listener: Arc<dyn Listener>,
+    pub(super) lease: Option<Lease>,
 }
 
 impl Listeners {
@@ -77,7 +81,7 @@ impl Listeners {
         // hook can reach this reference.
         unsafe { place.listener.set(Some(&*Arc::as_ptr(&listener))) };
         place.state.fetch_or(LISTENING, Release);
-        Subscription { place, _listener: listener }
+        Subscription { place, _listener: listener, lease: None }
     }
 
     fn add_place(&self) -> &'static Place {

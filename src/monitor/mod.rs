@@ -11,6 +11,7 @@
 mod client;
 mod fast_path;
 mod health;
+mod in_flight;
 pub(crate) mod kernel;
 #[cfg(not(pincache_loom))]
 mod linux;
@@ -18,12 +19,14 @@ mod listeners;
 #[cfg(pincache_loom)]
 pub(crate) mod modelled;
 pub(crate) mod observer;
+mod page_map;
 pub(crate) mod patches;
 mod recent;
 mod rung;
 mod status;
 mod vma_cache;
 mod watch;
+mod watching;
 
 pub(crate) use fast_path::FastPathCheck;
 #[cfg(not(pincache_loom))]

@@ -6,10 +6,11 @@ use super::client::MonitorClient;
 use super::fast_path::FastPathCheck;
 use super::kernel::Kernel;
 use super::observer::Observer;
+use super::page_map::Fact;
 use super::rung::{Monitor, Rung};
 use super::status::{HOOKS, Status, USERFAULTFD};
 use super::watch::{External, Watch};
-use crate::Error;
+use crate::{Error, Region};
 
 fn leak<T>(value: T) -> &'static T {
     Box::leak(Box::new(value))
@@ -23,11 +24,14 @@ pub(crate) fn attach(_: Monitor, _: bool) -> Result<Arc<dyn Watch>, Error> {
     Ok(Arc::new(External(process_check()?)))
 }
 
-/// A process on `kernel` in which both monitors work.
-pub fn observer<K: Kernel>(kernel: K) -> &'static Observer<K> {
+/// A process on `kernel` in which both monitors work, and `hooked` was mapped through libc.
+pub fn observer<K: Kernel>(kernel: K, hooked: Region) -> &'static Observer<K> {
     let status = leak(Status::alive());
     status.set(HOOKS | USERFAULTFD);
-    leak(Observer::new(kernel, status))
+    let observer = leak(Observer::new(kernel, status));
+    observer.pages.insert(Fact::Hooked, hooked);
+    observer.admit_hooks();
+    observer
 }
 
 /// The step down alone, without the proof that follows it.
@@ -38,5 +42,5 @@ pub fn lose_hooks<K: Kernel>(observer: &Observer<K>) {
 pub(crate) fn client<K: Kernel>(observer: &'static Observer<K>, rung: Rung) -> Arc<dyn Watch> {
     let hooks = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Hooks);
     let userfaultfd = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Userfaultfd);
-    Arc::new(MonitorClient::new(observer, hooks, userfaultfd, false, String::new()))
+    Arc::new(MonitorClient::new(observer, hooks, userfaultfd, false, String::new(), None))
 }

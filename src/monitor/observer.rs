@@ -1,17 +1,21 @@
 //! What hooks and the userfaultfd reader do with what they see.
 //!
-//! Async-signal-safe, but for making the observer and `await_events`.
+//! Async-signal-safe, but for making the observer and the two waits: `await_events` and `dismiss_hooks`.
 
+use super::in_flight::CallsInFlight;
 use super::kernel::{Event, Kernel};
 use super::listeners::{Change, Listeners};
+use super::page_map::{Fact, PageMap};
 use super::status::{Status, USERFAULTFD};
 use super::vma_cache::VmaCache;
 use crate::Region;
-use crate::sync::{Counter, poll};
+use crate::sync::{Acquire, AtomicUsize, Counter, Relaxed, Release, poll, size};
 
-/// After a miss in fresh memory, this many new neighbours of watched mappings are watched at once.
-/// Memory that nobody registers soon uses the allowance up, and then costs nothing more.
-const EAGER_WATCHES: u64 = 256;
+/// In the count of hooks: they have somebody to report to.
+const ADMITTED: usize = 1;
+const ONE_HOOK: usize = 2;
+/// How long the last cache waits for hooked calls to return: about two seconds.
+const POLLS_FOR_HOOKS: usize = size(30_000, 2);
 
 /// A mapping that a hooked call has just made.
 #[derive(Clone, Copy)]
@@ -31,10 +35,8 @@ pub struct Fresh {
 pub enum Placement {
     /// The kernel.
     Anywhere,
-    /// The caller, who may well treat it as one with its neighbours.
+    /// The caller, who may well treat it as one with its neighbours, as the `brk` heap does.
     Chosen,
-    /// It extends the `brk` heap.
-    Heap,
 }
 
 /// The process's monitors.
@@ -43,8 +45,20 @@ pub struct Observer<K> {
     pub(super) status: &'static Status,
     pub(super) vmas: VmaCache,
     pub(super) listeners: Listeners,
-    eager_watches: Counter,
-    heap_is_watched: Counter,
+    pub(super) pages: PageMap,
+    pub(super) calls: CallsInFlight,
+    pub(super) eager_watches: Counter,
+    /// `ADMITTED`, and the number of hooks that are inside.
+    hooks: AtomicUsize,
+}
+
+/// A hook that is at work.
+pub struct InHook<'a>(&'a AtomicUsize);
+
+impl Drop for InHook<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(ONE_HOOK, Release);
+    }
 }
 
 impl<K: Kernel> Observer<K> {
@@ -55,7 +69,9 @@ impl<K: Kernel> Observer<K> {
             vmas: VmaCache::new(),
             listeners: Listeners::new(),
             eager_watches: Counter::default(),
-            heap_is_watched: Counter::default(),
+            pages: PageMap::default(),
+            calls: CallsInFlight::default(),
+            hooks: AtomicUsize::new(0),
         }
     }
 
@@ -66,121 +82,78 @@ impl<K: Kernel> Observer<K> {
         self.listeners.notify(pages, change);
     }
 
+    /// `None` while there is no cache, when a hook just makes its call.
+    pub fn enter_hook(&self) -> Option<InHook<'_>> {
+        if self.hooks.load(Relaxed) & ADMITTED == 0 {
+            return None;
+        }
+        let admitted = self.hooks.fetch_add(ONE_HOOK, Acquire) & ADMITTED != 0;
+        Some(InHook(&self.hooks)).filter(|_| admitted)
+    }
+
+    pub(super) fn admit_hooks(&self) {
+        self.hooks.fetch_or(ADMITTED, Release);
+    }
+
+    /// Turns hooks away, and waits for those that are inside. If that takes too long, they stay admitted.
+    pub fn dismiss_hooks(&self) -> bool {
+        self.hooks.fetch_and(!ADMITTED, Relaxed);
+        let left = poll(POLLS_FOR_HOOKS, || self.hooks.load(Acquire) == 0);
+        if !left {
+            self.admit_hooks();
+            self.report_unmapped(Region::EVERYTHING, Change::Possible);
+        }
+        left
+    }
+
     /// Runs a hooked call that discards `pages` and leaves them mapped. It tells whether they went.
     ///
     /// The report before it covers threads that see the effect before the call returns. The report
-    /// after it catches an entry that pinned the old pages in between.
+    /// after it catches an entry that pinned the old pages in between, or while they were not watched.
     pub fn discarding(&self, pages: Region, call: impl FnOnce() -> bool) {
-        // A place on this thread's stack.
-        let place = 0u8;
-        let id = (&raw const place).addr();
+        let flight = self.status.has(USERFAULTFD).then(|| self.calls.enter(pages));
+        let id = (&raw const flight).addr();
         self.listeners.notify(pages, Change::Imminent { call: id });
+        let paused = flight.as_ref().and_then(|_| self.pause_watch(pages));
         let replaced = call();
+        paused.inspect(|paused| self.renew_watch(*paused));
         self.listeners.notify(pages, Change::Finished { call: id, replaced });
     }
 
     /// As [`Self::discarding`], for a call that unmaps `pages` or maps over them.
+    ///
+    /// The page map changes before the call, since afterwards the address may have a new owner.
     pub fn unmapping(&self, pages: Region, call: impl FnOnce() -> bool) {
-        // Unwatching spares the round trip through the reader. It comes before the report, or a miss
-        // in between could watch the mapping again and record that, just before the watch ends.
-        let unwatched = self.unwatch(pages);
-        let id = (&raw const unwatched).addr();
+        let flight = self.status.has(USERFAULTFD).then(|| self.calls.enter(pages));
+        let id = (&raw const flight).addr();
+        // This comes before the report, or a miss in between could watch the mapping again and record
+        // that, just before the watch ends.
+        let unwatched = flight.as_ref().and_then(|_| self.pause_watch(pages));
+        unwatched.inspect(|unwatched| _ = self.pages.remove(Fact::Watched, *unwatched));
+        let was_hooked = self.pages.remove(Fact::Hooked, pages);
         self.report_unmapped(pages, Change::Imminent { call: id });
         let replaced = call();
-        if unwatched && !replaced {
-            // A held software key goes on reaching these pages.
-            self.kernel.watch(pages);
+        if !replaced {
+            // A held software key goes on reaching these pages, so they must be watched again.
+            unwatched.inspect(|unwatched| _ = self.watch(*unwatched));
+            was_hooked.then(|| self.pages.insert(Fact::Hooked, pages));
         }
         self.report_unmapped(pages, Change::Finished { call: id, replaced });
-    }
-
-    /// Tells whether it ended a watch.
-    fn unwatch(&self, pages: Region) -> bool {
-        if !self.status.has(USERFAULTFD) {
-            return false;
-        }
-        match self.vmas.lookup(pages, |_| true) {
-            Some((known, _)) if known.watched => {
-                self.kernel.unwatch(pages);
-                true
-            }
-            Some(_) => false,
-            None => self.vmas.hints_at_watch(pages) && self.unwatch_if_ours(pages),
-        }
-    }
-
-    /// Ends our watch on `pages`, which may be all that splits them into several mappings. Tells
-    /// whether it did.
-    pub(super) fn unsplit(&self, pages: Region) -> bool {
-        let unwatched = self.status.has(USERFAULTFD)
-            && !self.kernel.has_hole(pages)
-            && self.unwatch_if_ours(pages);
-        if unwatched {
-            self.report_unmapped(pages, Change::Possible);
-        }
-        unwatched
-    }
-
-    /// Watching first proves that no other userfaultfd owns the pages. Follow it with a report.
-    fn unwatch_if_ours(&self, pages: Region) -> bool {
-        let ours = self.kernel.watch(pages);
-        if ours {
-            self.kernel.unwatch(pages);
-        }
-        ours
     }
 
     /// A hooked call is about to return a new mapping.
     ///
     /// Its address may have been freed by a raw system call whose event is still on its way, so
     /// whatever is cached there goes now.
-    pub fn mapped(&self, fresh: Fresh) {
-        let extend = fresh.private && self.should_watch_at_once(fresh);
-        self.report_unmapped(fresh.pages, Change::Certain);
-        if fresh.private {
-            let watched = extend && self.kernel.watch(fresh.pages);
-            self.vmas.note_fresh(fresh.pages, fresh.readable, watched);
-        }
-    }
-
-    /// A new mapping merges with a watched neighbour only if it is watched before its first touch.
-    fn should_watch_at_once(&self, fresh: Fresh) -> bool {
-        let touches_watched = || {
-            let around = Region::between(
-                fresh.pages.addr().saturating_sub(1),
-                fresh.pages.end().saturating_add(1),
-            );
-            self.vmas.hints_at_watch(around)
-        };
-        match fresh.placement {
-            _ if !self.status.has(USERFAULTFD) => false,
-            Placement::Chosen => touches_watched(),
-            Placement::Heap => self.heap_is_watched(fresh.pages.addr()),
-            Placement::Anywhere => {
-                let allowance = self.eager_watches.get();
-                let eager = allowance > 0 && fresh.readable && touches_watched();
-                if eager {
-                    self.eager_watches.set(allowance - 1);
-                }
-                eager
+    pub fn mapped(&self, Fresh { pages, private, readable, placement }: Fresh) {
+        self.report_unmapped(pages, Change::Certain);
+        self.pages.insert(Fact::Hooked, pages);
+        self.pages.remove(Fact::Written, pages);
+        if private {
+            let watched = self.watch_fresh(pages, readable || placement == Placement::Chosen);
+            if readable {
+                self.vmas.recent.add(pages, watched);
             }
-        }
-    }
-
-    /// Whether the `brk` heap, which ends at `end`, has ever been watched. Ask before each trim too,
-    /// since a trim makes the VMA cache forget that.
-    pub(super) fn heap_is_watched(&self, end: usize) -> bool {
-        if self.heap_is_watched.get() == 0
-            && self.vmas.hints_at_watch(Region::new(end.saturating_sub(1), 1))
-        {
-            self.heap_is_watched.set(1);
-        }
-        self.heap_is_watched.get() != 0
-    }
-
-    pub(super) fn expect_fresh_memory(&self) {
-        if self.eager_watches.get() != EAGER_WATCHES {
-            self.eager_watches.set(EAGER_WATCHES);
         }
     }
 
@@ -190,7 +163,15 @@ impl<K: Kernel> Observer<K> {
             for event in read() {
                 match event {
                     Event::Discarding(pages) => self.listeners.notify(pages, Change::Delayed),
-                    Event::Unmapped(pages) => self.report_unmapped(pages, Change::Delayed),
+                    Event::Unmapped(pages) | Event::Arrived(pages) => {
+                        // Whoever unmaps without libc may map without it too.
+                        self.pages.remove(Fact::Hooked, pages);
+                        match event {
+                            Event::Arrived(_) => self.pages.insert(Fact::Watched, pages),
+                            _ => _ = self.pages.remove(Fact::Watched, pages),
+                        }
+                        self.report_unmapped(pages, Change::Delayed);
+                    }
                 }
             }
         });
@@ -206,6 +187,9 @@ impl<K: Kernel> Observer<K> {
             unread = self.kernel.has_unread_event();
             unread != Some(true)
         });
+        if unread.is_none() {
+            self.check_userfaultfd();
+        }
         // In this order: an event that has been read is either handled, or has the reader's flag up.
         self.status.wait_for_reader();
         unread == Some(false)

@@ -1,7 +1,6 @@
 //! What the monitors need to know of libc's code.
 
 use super::fast_path::PatchCanary;
-use crate::Region;
 
 /// Which of libc's calls reach the hooks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,11 +26,6 @@ pub trait Patches {
     /// It runs other libraries' hooks, but itself neither allocates nor locks. Threads must take turns.
     fn prove(&self) -> Proof {
         Proof::Failed
-    }
-
-    /// All that `brk` could take away now. Async-signal-safe.
-    fn heap(&self) -> Region {
-        Region::EVERYTHING
     }
 
     /// The part of [`Self::is_as_proven`] that each hit checks.

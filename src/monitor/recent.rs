@@ -6,8 +6,6 @@
 //!
 //! Async-signal-safe, all of it.
 
-use std::array;
-
 use crate::Region;
 use crate::sync::{AcqRel, Acquire, AtomicU64, Counter, Release, size};
 
@@ -15,70 +13,62 @@ const RECORDS: usize = size(16, 1);
 
 const PAGE_SHIFT: u32 = 12;
 const LEN_BITS: u32 = 26;
-const FLAG_BITS: u32 = 2;
-/// The range is still that mapping. Without this bit the record is only a hint.
-const CURRENT: u64 = 1;
-const WATCHED: u64 = 2;
+/// A bit that no [`PackedRange`] uses.
+const WATCHED: u64 = 1 << 63;
 
+/// Whole pages in one word, with the top bit to spare. Zero is the empty range.
 #[derive(Clone, Copy)]
-pub(super) struct RecentMapping(u64);
+pub(super) struct PackedRange(u64);
 
-impl RecentMapping {
-    /// `None` if the range does not fit the word.
-    pub(super) fn new(pages: Region, current: bool, watched: bool) -> Option<Self> {
-        let range = ((pages.addr() >> PAGE_SHIFT << LEN_BITS) | (pages.len() >> PAGE_SHIFT)) as u64;
-        let record = Self(
-            (range << FLAG_BITS) | (u64::from(current) * CURRENT) | (u64::from(watched) * WATCHED),
-        );
-        (record.region() == pages).then_some(record)
+impl PackedRange {
+    /// `None` if the range does not fit.
+    pub(super) fn new(pages: Region) -> Option<Self> {
+        let bits = (pages.addr() >> PAGE_SHIFT << LEN_BITS) | (pages.len() >> PAGE_SHIFT);
+        Some(Self::from_bits(bits as u64)).filter(|packed| packed.region() == pages)
+    }
+
+    pub(super) fn from_bits(bits: u64) -> Self {
+        Self(bits & !WATCHED)
+    }
+
+    pub(super) fn bits(self) -> u64 {
+        self.0
     }
 
     pub(super) fn region(self) -> Region {
-        let range = (self.0 >> FLAG_BITS) as usize;
-        Region::new(range >> LEN_BITS << PAGE_SHIFT, (range % (1 << LEN_BITS)) << PAGE_SHIFT)
-    }
-
-    pub(super) fn is_current(self) -> bool {
-        self.0 & CURRENT != 0
-    }
-
-    pub(super) fn is_watched(self) -> bool {
-        self.0 & WATCHED != 0
+        let bits = self.0 as usize;
+        Region::new(bits >> LEN_BITS << PAGE_SHIFT, (bits % (1 << LEN_BITS)) << PAGE_SHIFT)
     }
 }
 
+#[derive(Default)]
 pub(super) struct Recent {
     records: [AtomicU64; RECORDS],
     next_victim: Counter,
 }
 
 impl Recent {
-    pub(super) fn new() -> Self {
-        Self { records: array::from_fn(|_| AtomicU64::new(0)), next_victim: Counter::default() }
+    /// Whether the mapping that covers `pages` is watched, if it is here.
+    pub(super) fn lookup(&self, pages: Region) -> Option<bool> {
+        let mut records = self.records.iter().map(|word| word.load(Acquire));
+        let found = records.find(|word| PackedRange::from_bits(*word).region().covers(pages))?;
+        Some(found & WATCHED != 0)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = RecentMapping> {
-        self.records.iter().map(|word| RecentMapping(word.load(Acquire)))
-    }
-
-    /// Replaces a record of the same addresses if there is one, so that churn displaces no others.
-    pub(super) fn add(&self, record: RecentMapping) {
-        let place = self
-            .iter()
-            .position(|old| old.region().overlaps(record.region()))
-            .unwrap_or_else(|| {
-                self.next_victim.bump();
-                self.next_victim.get() as usize % RECORDS
-            });
-        self.records[place].store(record.0, Release);
+    /// It takes an empty place if there is one, so that churn displaces no other record.
+    pub(super) fn add(&self, pages: Region, watched: bool) {
+        let Some(range) = PackedRange::new(pages) else { return };
+        let place = self.records.iter().find(|word| word.load(Acquire) == 0).unwrap_or_else(|| {
+            self.next_victim.bump();
+            &self.records[self.next_victim.get() as usize % RECORDS]
+        });
+        place.store(range.bits() | (u64::from(watched) * WATCHED), Release);
     }
 
     pub(super) fn invalidate(&self, region: Region) {
+        let overlaps = |word| PackedRange::from_bits(word).region().overlaps(region);
         for word in &self.records {
-            let _ = word.fetch_update(AcqRel, Acquire, |old| {
-                (RecentMapping(old).is_current() && RecentMapping(old).region().overlaps(region))
-                    .then_some(old & !CURRENT)
-            });
+            let _ = word.fetch_update(AcqRel, Acquire, |old| overlaps(old).then_some(0));
         }
     }
 }

@@ -4,18 +4,13 @@
 //! An item goes stale like a registration, and is guarded the same way. It is published before the
 //! kernel is asked, and hooks mark it without a lock.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::kernel::{Kernel, Kind, Mapping};
-use super::recent::{Recent, RecentMapping};
+use super::recent::Recent;
 use crate::Region;
 use crate::sync::{AcqRel, Acquire, AtomicU32, Mutex, Release, lock};
-use crate::tree::{ItemPtr, Payload, Tree, Writer};
-
-/// glibc reserves its arenas in aligned blocks of this size, and grows them with `mprotect`.
-const ARENA_ALIGNMENT: usize = 64 << 20;
-const MAX_HINTS: usize = 128;
+use crate::tree::{Payload, Tree, Writer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Known {
@@ -58,10 +53,6 @@ impl Vma {
         self.0.fetch_or(STALE, AcqRel) & STALE == 0
     }
 
-    fn was_watched(&self) -> bool {
-        self.0.load(Acquire) & WATCHED != 0
-    }
-
     fn current(&self) -> Option<Known> {
         let word = self.0.load(Acquire);
         let kind = *Kind::ALL.get((word >> KIND_SHIFT) as usize)?;
@@ -70,18 +61,11 @@ impl Vma {
     }
 }
 
-struct Updates {
-    writer: Writer<Vma>,
-    /// Stale items that stay in the tree. Unmapping one page makes the item of a whole mapping stale,
-    /// but hooks still need to know that the rest of it is probably watched.
-    hints: Vec<ItemPtr<Vma>>,
-}
-
 pub(super) struct VmaCache {
     tree: Arc<Tree<Vma>>,
     /// Held for a whole query, system calls included. Hooks never take it.
-    updates: Mutex<Updates>,
-    recent: Recent,
+    writer: Mutex<Writer<Vma>>,
+    pub(super) recent: Recent,
 }
 
 /// Where an answer came from.
@@ -94,8 +78,7 @@ pub(super) enum Source {
 impl VmaCache {
     pub(super) fn new() -> Self {
         let tree = Arc::new(Tree::new());
-        let updates = Updates { writer: Writer::new(tree.clone()), hints: Vec::new() };
-        Self { tree, updates: Mutex::new(updates), recent: Recent::new() }
+        Self { writer: Mutex::new(Writer::new(tree.clone())), tree, recent: Recent::default() }
     }
 
     /// What is known of a mapping that covers `pages`, and `useful` accepts. Async-signal-safe.
@@ -108,33 +91,9 @@ impl VmaCache {
         let accept = |vma: &Vma| vma.current().filter(|known| useful(*known));
         let queried = self.tree.read().view().find_covering(pages, |item| accept(&item));
         queried.map(|known| (known, Source::Query)).or_else(|| {
-            let covering = self
-                .recent
-                .iter()
-                .filter(|mapping| mapping.is_current() && mapping.region().covers(pages));
-            let mut known = covering
-                .map(|mapping| Known { kind: Kind::Private, watched: mapping.is_watched() });
-            Some((known.find(|known| useful(*known))?, Source::Hook))
+            let known = Known { kind: Kind::Private, watched: self.recent.lookup(pages)? };
+            useful(known).then_some((known, Source::Hook))
         })
-    }
-
-    /// Whether anything in `region` is watched, or was until lately. Only a hint. Async-signal-safe.
-    pub(super) fn hints_at_watch(&self, region: Region) -> bool {
-        let mut found = self
-            .recent
-            .iter()
-            .any(|mapping| mapping.is_watched() && mapping.region().overlaps(region));
-        if !found {
-            self.tree.read().view().for_each_overlapping(region, |vma| found |= vma.was_watched());
-        }
-        found
-    }
-
-    /// Notes a private mapping that a hook has seen being made. Async-signal-safe.
-    pub(super) fn note_fresh(&self, pages: Region, readable: bool, watched: bool) {
-        if let Some(mapping) = RecentMapping::new(pages, readable, watched) {
-            self.recent.add(mapping);
-        }
     }
 
     /// Marks all that overlaps `region` as stale. Async-signal-safe.
@@ -149,8 +108,8 @@ impl VmaCache {
         });
     }
 
-    /// Records `mapping` and, given `watch`, watches all of it, since watching a part would split it.
-    /// Tells whether the page at `addr`, which the caller keeps mapped, is now as asked.
+    /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. Tells whether
+    /// the page at `addr`, which the caller keeps mapped, is now as asked.
     ///
     /// Any other part of the mapping may be unmapped at any moment. An unmap after the item is
     /// published and watched makes it stale, and one before that shows when the kernel is asked again.
@@ -159,20 +118,17 @@ impl VmaCache {
         kernel: &impl Kernel,
         addr: usize,
         mapping: Mapping,
-        watch: bool,
+        watch: Option<&dyn Fn() -> bool>,
     ) -> bool {
-        let mut updates = lock(&self.updates);
-        // A watched neighbour below suggests that this mapping grew out of a reservation.
-        let has_grown =
-            self.hints_at_watch(Region::new(mapping.region.addr().saturating_sub(1), 1));
+        let mut writer = lock(&self.writer);
         self.invalidate(mapping.region);
-        updates.remove_stale(mapping.region);
+        remove_stale(&mut writer);
 
-        let known = Known { kind: mapping.kind, watched: watch };
-        let Some(vma) = updates.writer.insert(mapping.region, |vma| vma.begin(known)) else {
+        let known = Known { kind: mapping.kind, watched: watch.is_some() };
+        let Some(vma) = writer.insert(mapping.region, |vma| vma.begin(known)) else {
             return false;
         };
-        let done = !watch || kernel.watch(mapping.region);
+        let done = watch.is_none_or(|watch| watch());
         let unchanged =
             |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);
         if done && kernel.mapping_at(addr).is_some_and(unchanged) {
@@ -180,44 +136,27 @@ impl VmaCache {
         } else {
             self.invalidate(mapping.region);
         }
-        if done && watch && mapping.kind == Kind::Private {
-            watch_reservation(kernel, mapping.region.end(), has_grown);
-        }
         done
     }
-}
 
-impl Updates {
-    /// Removes the stale items, but for the hints that are still of use once `renewed` is known again.
-    fn remove_stale(&mut self, renewed: Region) {
-        let Self { writer, hints } = self;
-        hints.extend(writer.take_garbage().map(|vma| vma.ptr()));
-        // SAFETY: an item is discarded once, and stays in the tree until it leaves the hints.
-        unsafe {
-            let is_useless = |hint: &mut ItemPtr<Vma>| {
-                !hint.as_ref().was_watched() || renewed.covers(hint.as_ref().region())
-            };
-            hints.extract_if(.., is_useless).for_each(|hint| writer.remove(hint));
-            if hints.len() > MAX_HINTS {
-                hints.sort_by_key(|hint| Reverse(hint.as_ref().region().len()));
-                hints.drain(MAX_HINTS / 2..).for_each(|hint| writer.remove(hint));
-            }
-        }
-        writer.recycle(|vma| hints.push(vma.ptr()));
+    /// Forgets everything, and gives the memory back.
+    pub(super) fn clear(&self) {
+        let mut writer = lock(&self.writer);
+        self.invalidate(Region::EVERYTHING);
+        remove_stale(&mut writer);
+        // SAFETY: this tree is searched only under read guards.
+        unsafe { writer.free_memory() };
     }
 }
 
-/// Watches the reservation at `end`, if the mapping before it is likely to grow into it.
-///
-/// Memory that is not watched when it is first touched never merges with a watched neighbour, and no
-/// hook sees `mprotect`. So each step of growth would add a mapping.
-fn watch_reservation(kernel: &impl Kernel, end: usize, has_grown: bool) {
-    let is_arena =
-        |rest: Region| rest.len() < ARENA_ALIGNMENT && rest.end().is_multiple_of(ARENA_ALIGNMENT);
-    if let Some(next) = kernel.mapping_at(end)
-        && next.kind == Kind::Reserved
-        && (has_grown || is_arena(next.region))
-    {
-        kernel.watch(next.region);
+fn remove_stale(writer: &mut Writer<Vma>) {
+    // Without memory to list it, an item stays in the tree, where it is never believed.
+    let list = |stale: &mut Vec<_>, vma| _ = stale.try_reserve(1).map(|()| stale.push(vma));
+    let mut stale = Vec::new();
+    writer.take_garbage().for_each(|vma| list(&mut stale, vma.ptr()));
+    while !stale.is_empty() {
+        // SAFETY: an item is discarded once, and nothing else removes it.
+        stale.drain(..).for_each(|vma| unsafe { writer.remove(vma) });
+        writer.recycle(|vma| list(&mut stale, vma.ptr()));
     }
 }

@@ -20,12 +20,19 @@ pub(crate) trait Watch: Send + Sync {
     /// While the check passes, a hit need not call [`Self::catch_up`].
     fn fast_path_check(&self) -> FastPathCheck;
 
+    /// Call it once. The monitors run, and report to `listener`, until the result is dropped.
     fn subscribe(&self, listener: Arc<dyn Listener>) -> Option<Subscription>;
 
-    /// Waits briefly until all that has been replaced has been reported. False means that the cache's
-    /// host entries cannot be trusted for this request.
+    /// Waits briefly until all that has been replaced in `pages` has been reported. False means that
+    /// the cache's host entries there cannot be trusted for this request.
     #[must_use]
-    fn catch_up(&self) -> bool;
+    fn catch_up(&self, pages: Region) -> bool;
+
+    /// Whether hits on `pages` must call [`Self::catch_up`] even while the check passes. Ask after
+    /// [`Self::lookup`] or [`Self::query`].
+    fn needs_catch_up(&self, _pages: Region) -> bool {
+        false
+    }
 
     /// Waits until each [`Change::Delayed`](super::Change::Delayed) that is on its way has arrived,
     /// unless other threads keep more coming for a tenth of a second or so.
@@ -61,7 +68,7 @@ impl Watch for External {
         None
     }
 
-    fn catch_up(&self) -> bool {
+    fn catch_up(&self, _: Region) -> bool {
         true
     }
 

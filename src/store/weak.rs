@@ -51,7 +51,7 @@ impl WeakEntry {
         if !self.check.passes() {
             let _no_cancel = os::cancel::NoCancel::new();
             // Its answer is about unmaps that have yet to return, which no access can be safe from.
-            let _ = self.watch.catch_up();
+            let _ = self.watch.catch_up(region);
         }
         if self.tracker.has_lost(region) || !self.tracker.accesses.try_begin() {
             return None;

@@ -8,7 +8,7 @@ use loom as runtime;
 use std as runtime;
 
 pub(crate) use runtime::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize,
+    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 pub(crate) use runtime::sync::{Condvar, Mutex, MutexGuard};
 pub(crate) use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};

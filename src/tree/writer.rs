@@ -170,6 +170,18 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         mem::swap(&mut self.older_limbo, &mut self.newer_limbo);
     }
 
+    /// Frees all of an empty tree's memory, unless a reader is at work.
+    ///
+    /// # Safety
+    /// The tree is never searched without protection.
+    pub(crate) unsafe fn free_memory(&mut self) {
+        if self.is_empty() && self.has_no_readers() && self.take_garbage().next().is_none() {
+            [self.free, self.newer_limbo, self.older_limbo] = Default::default();
+            let mut arenas = arenas(self.tree());
+            (arenas.batches, arenas.nodes) = Default::default();
+        }
+    }
+
     /// Makes sure of an item and of a node for each level, so that an insertion cannot fail half way.
     fn stock_up(&mut self) -> Option<()> {
         if self.free.items.len() == 0 {

@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
-use pincache::Cache;
+use pincache::{Cache, Rung};
 
 use crate::operations::refill;
-use crate::support::rungs::{WITH_USERFAULTFD, on_rungs};
+use crate::support::rungs::{Stage, WITH_USERFAULTFD, on_rungs, watch_with_own_userfaultfd};
 use crate::support::*;
 
 fn the_librarys_userfaultfd() -> i32 {
@@ -18,13 +18,20 @@ fn the_librarys_userfaultfd() -> i32 {
     (3..100).find(is_userfaultfd).unwrap()
 }
 
-fn assert_inline_unmaps_leave_no_stale_key(cache: &TestCache, cached_earlier: &Mapping) {
-    for memory in [cached_earlier, &Mapping::new(1), cached_earlier] {
-        let old = cache.use_once(memory.all());
-        memory.unmap_inline(memory.all());
-        refill(memory.all()).unwrap();
-        assert!(cache.is_fresh(memory.all(), old));
-    }
+/// It steps down and says so, and still notices all that the lower rung claims.
+fn assert_steps_down(stage: Stage, cache: &TestCache, cached_earlier: &Mapping) {
+    let old = cache.use_once(cached_earlier.all());
+    cached_earlier.unmap_inline(cached_earlier.all());
+    refill(cached_earlier.all()).unwrap();
+    assert!(cache.is_fresh(cached_earlier.all(), old));
+
+    let memory = Mapping::new(1);
+    let old =
+        if stage.has_hooks() { cache.warm(memory.all()) } else { cache.use_once(memory.all()) };
+    assert_eq!(cache.rung(), if stage.has_hooks() { Rung::Hooks } else { Rung::Unwatched });
+    assert!(cache.rung_reason().contains("descriptor was closed"), "{}", cache.rung_reason());
+    memory.discard(memory.all());
+    assert!(cache.is_fresh(memory.all(), old));
 }
 
 #[test]
@@ -38,7 +45,7 @@ fn closing_every_descriptor_causes_no_hang_and_no_stale_key() {
             // These can be polled, and never become ready.
             (3..100).for_each(|_| _ = libc::epoll_create1(0));
         }
-        assert_inline_unmaps_leave_no_stale_key(&cache, &memory);
+        assert_steps_down(stage, &cache, &memory);
     });
 }
 
@@ -52,7 +59,40 @@ fn the_reader_takes_no_data_from_whatever_gets_its_number() {
         // SAFETY: the call takes no pointer.
         assert!(unsafe { libc::dup2(receiver.as_raw_fd(), the_librarys_userfaultfd()) } >= 0);
         sender.write_all(b"hello").unwrap();
-        assert_inline_unmaps_leave_no_stale_key(&cache, &memory);
+        assert_steps_down(stage, &cache, &memory);
         assert_eq!(receiver.read(&mut [0; 8]).unwrap(), 5);
+    });
+}
+
+#[test]
+fn the_programs_own_userfaultfd_is_not_taken_for_ours() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let (cache, memory) = (stage.build(Cache::builder(), Backend::counting()), Mapping::new(1));
+        cache.warm(memory.all());
+        let (ours, theirs) = (the_librarys_userfaultfd(), Mapping::new(1));
+        let their_descriptor = watch_with_own_userfaultfd(theirs.all()).unwrap();
+        // SAFETY: the call takes no pointer.
+        assert!(unsafe { libc::dup2(their_descriptor.as_raw_fd(), ours) } >= 0);
+        assert_steps_down(stage, &cache, &memory);
+        drop(cache);
+        // SAFETY: as above.
+        assert!(unsafe { libc::fcntl(ours, libc::F_GETFD) } >= 0, "it was closed");
+    });
+}
+
+#[test]
+fn standard_input_and_output_are_not_taken() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        // SAFETY: none of these calls takes a pointer, and standard output is put back.
+        unsafe {
+            let output = libc::dup(1);
+            (0..2).for_each(|fd| _ = libc::close(fd));
+            let cache = stage.build(Cache::builder(), Backend::counting());
+            let taken = [0, 1].map(|fd| libc::fcntl(fd, libc::F_GETFD) >= 0);
+            (0..2).for_each(|fd| _ = libc::dup2(output, fd));
+            assert_eq!(taken, [false; 2]);
+            cache.warm(Mapping::new(1).all());
+            assert_eq!(cache.rung(), stage.rung);
+        }
     });
 }

@@ -24,6 +24,9 @@ fn check_a_new_cache(stage: Stage, memory: &Mapping) {
         }
         crate::operations::refill(memory.all()).unwrap();
         assert!(cache.is_fresh(memory.all(), old));
+        if !stage.has_userfaultfd() {
+            crate::operations::map_through_libc(memory.all());
+        }
     }
     cache.finish();
 }

@@ -17,12 +17,15 @@ mod ladder;
 mod loader_and_heap;
 mod operations;
 mod peers;
+mod reader;
 mod replaced_pages;
 mod sharing;
 mod signals_and_threads;
 mod stand_in_peer;
 mod ucx;
+mod unhooked_memory;
 mod uprobes;
+mod watch_extent;
 
 use std::ffi::CStr;
 

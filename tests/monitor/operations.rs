@@ -88,6 +88,11 @@ pub fn refill(hole: Region) -> io::Result<usize> {
     Route::Inline.map_anonymous(hole, libc::MAP_FIXED_NOREPLACE)
 }
 
+/// Maps `region` anew where a hook sees it. Without userfaultfd, nothing else is cached.
+pub fn map_through_libc(region: Region) {
+    Route::Wrapper.map_anonymous(region, libc::MAP_FIXED).unwrap();
+}
+
 /// Attaches a new System V segment that vanishes with its last user.
 pub fn attach_segment(route: Route, at: Region) -> io::Result<usize> {
     let id = Route::Inline.call(libc::SYS_shmget, &[libc::IPC_PRIVATE as _, at.len(), 0o600])?;

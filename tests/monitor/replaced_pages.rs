@@ -104,8 +104,12 @@ fn check_claimed_operations(stage: Stage) {
     check_table(stage, &OVERLAPPING, claimed, |trial, span| {
         // Later rounds show that the memory which took the old pages' place is watched as well.
         let rounds = if trial.operation.is(Trait::LeavesShared) { 1 } else { 3 };
-        (0..rounds).all(|_| {
-            let old = trial.cache.prime(trial.buffer());
+        (0..rounds).all(|round| {
+            // The holes are refilled by inline calls, and hooks alone do not cache such memory.
+            let old = match round > 0 && !stage.has_userfaultfd() {
+                true => trial.cache.use_once(trial.buffer()),
+                false => trial.cache.prime(trial.buffer()),
+            };
             trial.replace(span);
             trial.cache.is_fresh(trial.buffer(), old)
         })

@@ -47,6 +47,7 @@ fn caches_with_different_monitors_work_side_by_side() {
             for (cache, old) in caches.iter().zip(old).skip(first_to_notice) {
                 assert!(cache.is_fresh(memory.all(), old), "{route:?} on {}", cache.rung());
             }
+            crate::operations::map_through_libc(memory.all());
         }
     });
 }

@@ -30,6 +30,11 @@ pub fn block_watching() -> Option<()> {
     fail_ioctl(UFFDIO_REGISTER, libc::ENOMEM)
 }
 
+/// Keeps every thread from sleeping on a descriptor.
+pub fn block_polling() -> Option<()> {
+    fail(libc::SYS_ppoll, vec![], libc::EPERM)
+}
+
 /// Makes the kernel answer "no event is outstanding" whatever the truth.
 pub fn hide_outstanding_events() -> Option<()> {
     fail_ioctl(UFFDIO_WRITEPROTECT, libc::EINVAL)

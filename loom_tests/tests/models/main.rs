@@ -14,3 +14,4 @@ mod releases;
 mod software_keys;
 mod threads;
 mod tree;
+mod watching;

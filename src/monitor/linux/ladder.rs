@@ -1,11 +1,9 @@
 //! Starts the process's monitors, and picks the best rung that works for a cache.
 
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use super::maps::Maps;
-use super::process::{Process, Verdicts};
-use super::userfaultfd::{self, Userfaultfd};
-use super::{hooks, self_test};
+use super::process::Process;
+use super::{hooks, reader, self_test};
 use crate::error::Cause;
 use crate::monitor::client::MonitorClient;
 use crate::monitor::fast_path::FastPathCheck;
@@ -27,9 +25,13 @@ pub(crate) fn attach(
         return Ok(Arc::new(External(process_check()?)));
     }
     let process = Process::current_or_new()?;
-    let hooks = (monitor != Monitor::Userfaultfd).then(|| process.start_hooks());
+    let lease = process.join_session();
+    let start = |monitor: fn(&'static Process) -> Result<(), String>| {
+        lease.as_ref().map_err(String::clone).and_then(|_| monitor(process))
+    };
+    let hooks = (monitor != Monitor::Userfaultfd).then(|| start(start_hooks));
     let works = |result: &Option<Result<(), String>>| matches!(result, Some(Ok(())));
-    let mut userfaultfd = (monitor != Monitor::Hooks).then(|| process.start_userfaultfd());
+    let mut userfaultfd = (monitor != Monitor::Hooks).then(|| start(start_userfaultfd));
     if works(&userfaultfd) && !works(&hooks) && !process.observer.kernel.counts_events() {
         userfaultfd = Some(Err("without hooks it needs Linux 5.15".into()));
     }
@@ -65,60 +67,30 @@ pub(crate) fn attach(
         userfaultfd,
         cache_shared_mappings,
         reason,
+        lease.ok().filter(|_| hooks || userfaultfd).map(|lease| Arc::new(lease) as _),
     )))
 }
 
-impl Process {
-    /// What both monitors need first. The loader is asked before the lock is taken, since a library's
-    /// constructor may be waiting for that lock with the loader's own held.
-    fn prepare(&self) -> Result<MutexGuard<'_, Verdicts>, String> {
-        let verdicts = self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
-        let maps = &self.observer.kernel.maps;
-        if maps.get().is_none() {
-            let opened = Maps::open(self.page_size)
-                .map_err(|error| format!("cannot open /proc/self/maps: {error}"))?;
-            maps.get_or_init(|| opened);
-        }
-        Ok(verdicts)
-    }
+fn start_hooks(process: &'static Process) -> Result<(), String> {
+    hooks::start(process)?;
+    process.adopt_older_memory();
+    Ok(())
+}
 
-    fn start_hooks(&'static self) -> Result<(), String> {
-        drop(self.prepare()?);
-        hooks::start(self)
+fn start_userfaultfd(process: &'static Process) -> Result<(), String> {
+    let (mut session, observer) = (process.session(), &process.observer);
+    if session.userfaultfd.is_none() {
+        let userfaultfd = &observer.kernel.userfaultfd;
+        userfaultfd
+            .open()
+            .map_err(|error| format!("the userfaultfd system call failed: {error}"))?;
+        let reader = reader::start(observer).inspect_err(|_| userfaultfd.fd.close());
+        session.reader = Some(reader.map_err(|error| format!("cannot start its reader: {error}"))?);
+        let verdict =
+            self_test::userfaultfd(process).inspect(|()| observer.status.set(USERFAULTFD));
+        session.userfaultfd = Some(verdict);
     }
-
-    fn start_userfaultfd(&'static self) -> Result<(), String> {
-        let mut verdicts = self.prepare()?;
-        let place = &self.observer.kernel.userfaultfd;
-        let descriptor = match place.get() {
-            Some(descriptor) => descriptor,
-            None => {
-                let opened = Userfaultfd::open()
-                    .map_err(|error| format!("the userfaultfd system call failed: {error}"))?;
-                place.get_or_init(|| opened)
-            }
-        };
-        if verdicts.userfaultfd.is_none() {
-            userfaultfd::start_reader(&self.observer, descriptor)
-                .map_err(|error| format!("cannot start its reader: {error}"))?;
-        }
-        let verdict = verdicts
-            .userfaultfd
-            .get_or_insert_with(|| self.enable(USERFAULTFD, self_test::userfaultfd(self)));
-        self.still_works(USERFAULTFD, verdict, "its descriptor was closed")
-    }
-
-    fn enable(&self, monitor: u64, self_test: Result<(), String>) -> Result<(), String> {
-        self_test.map(|()| self.observer.status.set(monitor))
-    }
-
-    fn still_works(
-        &self,
-        monitor: u64,
-        verdict: &Result<(), String>,
-        lost: &str,
-    ) -> Result<(), String> {
-        verdict.clone()?;
-        if self.observer.working() & monitor == 0 { Err(lost.to_owned()) } else { Ok(()) }
-    }
+    session.userfaultfd.clone().transpose()?;
+    observer.check_userfaultfd();
+    if observer.status.has(USERFAULTFD) { Ok(()) } else { Err("its descriptor was closed".into()) }
 }

@@ -1,10 +1,12 @@
 //! Asks the kernel about a mapping: by `PROCMAP_QUERY` (Linux 6.11), or else by reading
 //! `/proc/self/maps`.
 //!
-//! Async-signal-safe, but for `Maps::open` and `is_crowded`.
+//! Async-signal-safe, but for `Maps::open`.
 
+use std::ffi::CStr;
 use std::ops::ControlFlow;
-use std::{fs, io, mem, slice};
+use std::sync::OnceLock;
+use std::{io, mem, slice};
 
 use linux_raw_sys::general::procmap_query_flags::{
     PROCMAP_QUERY_COVERING_OR_NEXT_VMA, PROCMAP_QUERY_VMA_READABLE, PROCMAP_QUERY_VMA_SHARED,
@@ -14,9 +16,10 @@ use linux_raw_sys::general::{
     procmap_query,
 };
 
-use crate::Region;
+use super::checked_fd::CheckedFd;
 use crate::monitor::kernel::{Kind, Mapping};
 use crate::os::raw::{self, Fd};
+use crate::{Region, os};
 
 /// `_IOWR(PROCFS_IOCTL_MAGIC, 17, struct procmap_query)`, derived here because linux-raw-sys lacks it.
 const PROCMAP_QUERY: usize = (((_IOC_READ | _IOC_WRITE) as usize) << _IOC_DIRSHIFT)
@@ -35,30 +38,34 @@ pub(super) struct Area {
     pub(super) inode: u64,
 }
 
+#[derive(Default)]
 pub(super) struct Maps {
-    /// `None` where the ioctl does not work.
-    query: Option<Fd>,
-    program_data: Vec<Region>,
+    /// Closed where the ioctl does not work.
+    pub(super) query: CheckedFd,
+    program_data: OnceLock<Vec<Region>>,
 }
 
 impl Maps {
-    pub(super) fn open(page_size: usize) -> io::Result<Self> {
+    pub(super) fn open(&self) -> io::Result<()> {
+        self.program_data.get_or_init(|| program_data(os::page_size()));
         let file = open_maps().map_err(io::Error::from_raw_os_error)?;
-        let query = query(&file, 0).is_ok().then_some(file);
-        Ok(Self { query, program_data: program_data(page_size) })
+        if self.query.get().is_none() && query(&file, 0).is_ok() {
+            self.query.adopt(file).map_err(io::Error::from_raw_os_error)?;
+        }
+        Ok(())
     }
 
     pub(super) fn mapping_at(&self, addr: usize) -> Option<Mapping> {
         let Area { region, kind, .. } =
             self.area_from(addr).filter(|area| area.region.addr() <= addr)?;
-        let is_program_data =
-            kind == Kind::Shared && self.program_data.iter().any(|data| data.covers(region));
+        let is_program_data = kind == Kind::Shared
+            && self.program_data.get().into_iter().flatten().any(|data| data.covers(region));
         Some(Mapping { region, kind: if is_program_data { Kind::ProgramData } else { kind } })
     }
 
     /// The first mapping that ends after `addr`.
     pub(super) fn area_from(&self, addr: usize) -> Option<Area> {
-        match self.query.as_ref().map(|file| query(file, addr)) {
+        match self.query.get().map(|file| query(&file, addr)) {
             Some(Ok(area)) => Some(area),
             Some(Err(libc::ENOENT)) => None,
             _ => scan(addr),
@@ -67,7 +74,11 @@ impl Maps {
 }
 
 fn open_maps() -> Result<Fd, i32> {
-    let path = c"/proc/self/maps".as_ptr().expose_provenance();
+    open(c"/proc/self/maps")
+}
+
+fn open(path: &CStr) -> Result<Fd, i32> {
+    let path = path.as_ptr().expose_provenance();
     let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
     // SAFETY: the path is a C string.
     unsafe { raw::call(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags]) }.map(Fd)
@@ -108,8 +119,10 @@ fn classify(readable: bool, shared: bool, inode: u64, name: &[u8]) -> Kind {
     match () {
         () if name.starts_with(b"/SYSV") => Kind::SystemV,
         () if shared || !anonymous => Kind::Shared,
-        () if readable => Kind::Private,
-        () => Kind::Reserved,
+        () if !readable => Kind::Reserved,
+        () if name == b"[heap]" => Kind::Heap,
+        () if name == b"[stack]" => Kind::Stack,
+        () => Kind::Private,
     }
 }
 
@@ -163,17 +176,27 @@ fn parse_line(line: &[u8]) -> Option<Area> {
     })
 }
 
-/// Whether the process has used half of the mappings that the kernel allows it.
-pub(super) fn is_crowded() -> bool {
-    let allowed = fs::read_to_string("/proc/sys/vm/max_map_count")
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
-    let mut left: usize = allowed.unwrap_or(65530).min(65530) / 2;
+pub(super) fn for_each_area(mut visit: impl FnMut(Area)) {
+    for_each_line(|line| {
+        parse_line(line).map(&mut visit);
+        ControlFlow::<()>::Continue(())
+    });
+}
+
+/// How many mappings the process has, and how many it may have.
+pub(super) fn count() -> (usize, usize) {
+    let mut count = 0;
     for_each_line(|_| {
-        left = left.saturating_sub(1);
-        if left == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    })
-    .is_some()
+        count += 1;
+        ControlFlow::<()>::Continue(())
+    });
+    let limit = || {
+        let mut text = [0u8; 16];
+        // SAFETY: the buffer is of bytes.
+        let len = unsafe { open(c"/proc/sys/vm/max_map_count").ok()?.read(&mut text) }.ok()?;
+        std::str::from_utf8(&text[..len]).ok()?.trim().parse().ok()
+    };
+    (count, limit().unwrap_or(65_530))
 }
 
 /// The executable's writable segments, in whole pages.
@@ -207,7 +230,7 @@ mod tests {
     fn lines_are_classified() {
         for (rest, kind) in [
             ("rw-p 00000000 00:00 0 ", Kind::Private),
-            ("rw-p 00000000 00:00 0                          [heap]", Kind::Private),
+            ("rw-p 00000000 00:00 0                          [heap]", Kind::Heap),
             (
                 "rw-p 00000000 00:0f 4711                       /anon_hugepage (deleted)",
                 Kind::Private,
@@ -232,7 +255,8 @@ mod tests {
     fn both_ways_of_asking_find_the_data_segment() {
         static DATA: std::sync::atomic::AtomicU8 = std::sync::atomic::AtomicU8::new(1);
         let addr = DATA.as_ptr().addr();
-        let maps = Maps::open(crate::os::page_size()).unwrap();
+        let maps = Maps::default();
+        maps.open().unwrap();
         assert_eq!(maps.area_from(addr), scan(addr));
         assert_eq!(maps.mapping_at(addr).unwrap().kind, Kind::ProgramData);
         assert_eq!(maps.mapping_at(0), None);

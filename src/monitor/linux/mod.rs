@@ -1,9 +1,12 @@
 //! The real system: libc's hooks, userfaultfd, and the process's one observer.
 
+mod checked_fd;
 mod hooks;
 pub(super) mod ladder;
 mod maps;
 mod process;
+mod reader;
 mod self_test;
+mod session;
 mod system;
 mod userfaultfd;

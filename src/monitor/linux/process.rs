@@ -1,9 +1,11 @@
 //! The state that belongs to this process and not to a forked child.
 
+use std::alloc::{Layout, alloc};
+use std::io;
 use std::num::NonZeroUsize;
+use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering::*};
-use std::{io, ptr};
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 
@@ -11,70 +13,92 @@ use super::system::Linux;
 use crate::error::Cause;
 use crate::monitor::observer::Observer;
 use crate::monitor::status::{ALIVE, Status};
+use crate::os::thread::BareThread;
 use crate::{Error, os};
 
-static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+/// A child's hooks and fork handler read this, so it has pages of its own: a registrar may have had a
+/// page with one of the program's buffers left out of the child. The same goes for what it points to.
+#[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
+#[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
+struct Current(AtomicPtr<Process>);
+
+static CURRENT: Current = Current(AtomicPtr::new(ptr::null_mut()));
 
 /// Never freed: a hook may be using it. A child leaves its parent's alone, locks and all, and makes
 /// its own.
 pub(super) struct Process {
     pub(super) observer: Observer<Linux>,
     pub(super) page_size: usize,
-    pub(super) verdicts: Mutex<Verdicts>,
+    pub(super) session: Mutex<Session>,
 }
 
-/// Each monitor's self-test runs once. A failure before that may pass, and is tried again.
+/// What lasts from the first watched cache to the last.
 #[derive(Default)]
-pub(super) struct Verdicts {
+pub(super) struct Session {
+    pub(super) leases: usize,
+    pub(super) reader: Option<BareThread>,
+    /// The result of the self-test. A failure before that may pass, and is tried again.
     pub(super) userfaultfd: Option<Result<(), String>>,
+    /// Whether the memory that is older than the hooks has been looked at.
+    pub(super) has_adopted: bool,
 }
 
 impl Process {
+    /// This process's, or else an ancestor's. Async-signal-safe.
+    fn latest() -> Option<&'static Self> {
+        // SAFETY: it is null or leaked.
+        unsafe { CURRENT.0.load(Acquire).as_ref() }
+    }
+
+    /// False in a forked child. Async-signal-safe.
+    pub(super) fn is_alive(&self) -> bool {
+        self.observer.status.has(ALIVE)
+    }
+
     /// Async-signal-safe.
     pub(super) fn current() -> Option<&'static Self> {
-        // SAFETY: it is null or leaked.
-        unsafe { CURRENT.load(Acquire).as_ref() }
-            .filter(|process| process.observer.status.has(ALIVE))
+        Self::latest().filter(|process| process.is_alive())
     }
 
     pub(super) fn current_or_new() -> Result<&'static Self, Error> {
         loop {
-            let inherited = CURRENT.load(Acquire);
+            let inherited = CURRENT.0.load(Acquire);
             if let Some(process) = Self::current() {
                 return Ok(process);
             }
-            let status =
-                status_that_fork_wipes().map_err(|error| Cause::System("map a page", error))?;
-            let process = Box::into_raw(Box::new(Self {
-                observer: Observer::new(Linux::default(), status),
-                page_size: os::page_size(),
-                verdicts: Mutex::default(),
-            }));
+            let process = Self::new().map_err(|error| Cause::System("map a page", error))?;
             if inherited.is_null() {
                 // SAFETY: the handler is async-signal-safe. If it cannot be added, the wipe remains.
                 unsafe { libc::pthread_atfork(None, None, Some(disown_in_child)) };
             }
-            if CURRENT.compare_exchange(inherited, process, AcqRel, Acquire).is_err() {
-                // SAFETY: another thread came first, so nobody has seen this one.
-                drop(unsafe { Box::from_raw(process) });
-            }
+            // If another thread came first, a few pages are lost.
+            let _ = CURRENT.0.compare_exchange(inherited, process.as_ptr(), AcqRel, Acquire);
         }
+    }
+
+    fn new() -> io::Result<NonNull<Self>> {
+        let (status, page_size) = (status_that_fork_wipes()?, os::page_size());
+        // On the heap, because a leak checker follows no pointer out of a mapping that it does not know.
+        let layout = Layout::new::<Self>().align_to(page_size).map_err(io::Error::other)?;
+        // SAFETY: the size is not zero.
+        let process = NonNull::new(unsafe { alloc(layout.pad_to_align()) }.cast::<Self>())
+            .ok_or(io::Error::from_raw_os_error(libc::ENOMEM))?;
+        let observer = Observer::new(Linux::default(), status);
+        // SAFETY: the block is new, and has room for one.
+        unsafe { process.write(Self { observer, page_size, session: Mutex::default() }) };
+        Ok(process)
     }
 }
 
 /// The kernel wipes the page in every child, even one made by a raw `clone`.
 fn status_that_fork_wipes() -> io::Result<&'static Status> {
-    const LEN: NonZeroUsize = NonZeroUsize::new(size_of::<Status>()).unwrap();
-    // SAFETY: a new mapping, which is never unmapped, is large and aligned enough, and zero is a `Status`.
+    let len = const { NonZeroUsize::new(size_of::<Status>()).unwrap() };
+    let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+    // SAFETY: the page is new and is never unmapped, and zero is a `Status`.
     unsafe {
-        let page = mmap_anonymous(
-            None,
-            LEN,
-            ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
-            MapFlags::MAP_PRIVATE,
-        )?;
+        let page = mmap_anonymous(None, len, access, MapFlags::MAP_PRIVATE)?;
         // Where this fails or is ignored, as in an emulator, the fork handler does the job.
-        let _ = madvise(page, LEN.get(), MmapAdvise::MADV_WIPEONFORK);
+        let _ = madvise(page, len.get(), MmapAdvise::MADV_WIPEONFORK);
         let status = page.cast::<Status>();
         status.write(Status::alive());
         Ok(status.as_ref())
@@ -83,7 +107,8 @@ fn status_that_fork_wipes() -> io::Result<&'static Status> {
 
 /// Async-signal-safe.
 extern "C" fn disown_in_child() {
-    if let Some(process) = Process::current() {
-        process.observer.status.clear(u64::MAX);
+    if let Some(Process { observer, .. }) = Process::latest() {
+        observer.status.clear(u64::MAX);
+        observer.kernel.close_descriptors();
     }
 }

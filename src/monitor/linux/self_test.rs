@@ -49,7 +49,7 @@ fn failed(call: &str, errno: i32) -> String {
 }
 
 pub(super) fn userfaultfd(process: &Process) -> Result<(), String> {
-    let userfaultfd = process.observer.kernel.userfaultfd.get().ok_or("it is not open")?;
+    let userfaultfd = &process.observer.kernel.userfaultfd;
     let (probe, _subscription) = Probe::new(process, |change| change == Change::Delayed)?;
     let quiet_before = userfaultfd.has_unread_event() == Some(false);
     let watched = userfaultfd.watch(probe.pages);

@@ -1,11 +1,12 @@
-//! The userfaultfd descriptor, and the thread that reads its events.
+//! The userfaultfd descriptor.
 //!
 //! Ranges are registered in write-protect mode and nothing is ever protected, so no access faults to
 //! us and only the events remain. Missing mode would make pinning an untouched page fail.
 //!
-//! Async-signal-safe, but for opening the descriptor and starting the reader.
+//! Async-signal-safe, but for opening the descriptor and stopping the reader.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{io, mem};
 
 use linux_raw_sys::general::{
@@ -16,11 +17,9 @@ use linux_raw_sys::general::{
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 
-use crate::monitor::kernel::{Event, Kernel};
-use crate::monitor::observer::Observer;
-use crate::monitor::status::USERFAULTFD;
+use super::checked_fd::CheckedFd;
+use crate::monitor::kernel::Event;
 use crate::os::raw::{self, Fd};
-use crate::os::thread::BareThread;
 use crate::{Region, os};
 
 /// The fork event is left out, because it would need privileges.
@@ -34,8 +33,10 @@ fn events(message: uffd_msg) -> impl Iterator<Item = Event> {
     let events = match message.event.into() {
         UFFD_EVENT_REMOVE => [Some(Event::Discarding(removed())), None],
         UFFD_EVENT_UNMAP => [Some(Event::Unmapped(removed())), None],
-        UFFD_EVENT_REMAP => [remap.from, remap.to]
-            .map(|addr| Some(Event::Unmapped(Region::new(addr as usize, remap.len as usize)))),
+        UFFD_EVENT_REMAP => {
+            let at = |addr: u64| Region::new(addr as usize, remap.len as usize);
+            [Some(Event::Unmapped(at(remap.from))), Some(Event::Arrived(at(remap.to)))]
+        }
         _ => [None, None],
     };
     events.into_iter().flatten()
@@ -45,126 +46,132 @@ fn range(pages: Region) -> uffdio_range {
     uffdio_range { start: pages.addr() as u64, len: pages.len() as u64 }
 }
 
+#[derive(Default)]
 pub(super) struct Userfaultfd {
-    fd: Fd,
-    pub(super) counts_events: bool,
+    pub(super) fd: CheckedFd,
+    counts_events: AtomicBool,
+    /// A watched page of our own. Discarding it wakes the reader, which needs no descriptor.
+    bell: AtomicUsize,
+    dismissed: AtomicBool,
     /// For the self-test: [`Self::has_unread_event`] was true when an event was there to be read.
     pub(super) has_shown_unread_event: AtomicBool,
 }
 
 impl Userfaultfd {
-    pub(super) fn open() -> io::Result<Self> {
+    pub(super) fn open(&self) -> io::Result<()> {
         // Asynchronous write protection admits every kind of mapping.
-        Self::with_features(EVENTS | UFFD_FEATURE_WP_HUGETLBFS_SHMEM | UFFD_FEATURE_WP_ASYNC)
-            .or_else(|_| Self::with_features(EVENTS | UFFD_FEATURE_WP_HUGETLBFS_SHMEM))
-            .or_else(|_| Self::with_features(EVENTS))
-            .map_err(io::Error::from_raw_os_error)
+        with_features(EVENTS | UFFD_FEATURE_WP_HUGETLBFS_SHMEM | UFFD_FEATURE_WP_ASYNC)
+            .or_else(|_| with_features(EVENTS | UFFD_FEATURE_WP_HUGETLBFS_SHMEM))
+            .or_else(|_| with_features(EVENTS))
+            .and_then(|fd| self.fd.adopt(fd))
+            .and_then(|()| self.hang_bell().inspect_err(|_| self.fd.close()))
+            .map_err(io::Error::from_raw_os_error)?;
+        // Before Linux 5.15 the kernel kept a flag for outstanding events, which reading any one cleared.
+        self.counts_events.store(os::kernel_version().is_some_and(|it| it >= (5, 15)), Relaxed);
+        self.dismissed.store(false, Relaxed);
+        Ok(())
     }
 
-    fn with_features(features: u32) -> Result<Self, i32> {
-        // SAFETY: it only creates a descriptor.
-        let create = |flags: usize| unsafe { raw::call(libc::SYS_userfaultfd, [flags]) };
-        let flags = (libc::O_CLOEXEC | libc::O_NONBLOCK) as usize;
-        // Kernels before 5.11 neither know the flag nor need it.
-        let fd = Fd(create(flags | UFFD_USER_MODE_ONLY as usize)
-            .or_else(|error| create(flags).map_err(|_| error))?);
-        let mut api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
-        // SAFETY: `struct uffdio_api`.
-        unsafe { fd.ioctl(UFFDIO_API as usize, &mut api) }?;
-        Ok(Self {
-            fd,
-            counts_events: kernel_counts_events(),
-            has_shown_unread_event: AtomicBool::new(false),
-        })
+    fn hang_bell(&self) -> Result<(), i32> {
+        if self.bell.load(Relaxed) == 0 {
+            let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as usize;
+            // SAFETY: a new mapping, which is kept for good. The advice keeps it from merging.
+            unsafe {
+                let page =
+                    raw::call(libc::SYS_mmap, [0, 1, libc::PROT_READ as usize, flags, usize::MAX])?;
+                let _ = raw::call(libc::SYS_madvise, [page, 1, libc::MADV_DONTDUMP as usize]);
+                self.bell.store(page, Relaxed);
+            }
+        }
+        self.watch(self.bell()).map(drop)
+    }
+
+    pub(super) fn bell(&self) -> Region {
+        Region::new(self.bell.load(Relaxed), os::page_size())
+    }
+
+    pub(super) fn counts_events(&self) -> bool {
+        self.counts_events.load(Relaxed)
+    }
+
+    pub(super) fn dismiss_reader(&self) {
+        self.dismissed.store(true, Release);
+    }
+
+    pub(super) fn is_dismissed(&self) -> bool {
+        self.dismissed.load(Acquire)
+    }
+
+    /// Dismisses the reader, and wakes it.
+    pub(super) fn stop_reader(&self) {
+        self.dismiss_reader();
+        let bell = self.bell();
+        // SAFETY: the page is ours, and holds nothing. A locked one would refuse the advice.
+        unsafe {
+            let _ = raw::call(libc::SYS_munlock, [bell.addr(), bell.len()]);
+            let _ = raw::call(
+                libc::SYS_madvise,
+                [bell.addr(), bell.len(), libc::MADV_DONTNEED as usize],
+            );
+        }
+    }
+
+    /// # Safety
+    /// `request` takes a pointer to a `T`.
+    unsafe fn ioctl<T>(&self, request: u32, mut argument: T) -> Result<usize, i32> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fd.get().ok_or(libc::EBADF)?.ioctl(request as usize, &mut argument) }
     }
 
     pub(super) fn watch(&self, pages: Region) -> Result<usize, i32> {
-        let mut register = uffdio_register {
-            range: range(pages),
-            mode: UFFDIO_REGISTER_MODE_WP.into(),
-            ioctls: 0,
-        };
+        let mode = UFFDIO_REGISTER_MODE_WP.into();
         // SAFETY: `struct uffdio_register`.
-        unsafe { self.fd.ioctl(UFFDIO_REGISTER as usize, &mut register) }
+        unsafe {
+            self.ioctl(UFFDIO_REGISTER, uffdio_register { range: range(pages), mode, ioctls: 0 })
+        }
     }
 
-    /// A failure only means that the unmap that follows is reported twice.
-    pub(super) fn unwatch(&self, pages: Region) {
+    pub(super) fn unwatch(&self, pages: Region) -> Result<usize, i32> {
         // SAFETY: `struct uffdio_range`.
-        let _ = unsafe { self.fd.ioctl(UFFDIO_UNREGISTER as usize, &mut range(pages)) };
+        unsafe { self.ioctl(UFFDIO_UNREGISTER, range(pages)) }
     }
 
     /// The kernel refuses an empty range with `EINVAL`, but while an event is outstanding it says
     /// `EAGAIN` first. Any other answer proves nothing.
     pub(super) fn has_unread_event(&self) -> Option<bool> {
-        let mut nothing = uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
+        let nothing = uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
         // SAFETY: `struct uffdio_writeprotect`, for no pages.
-        match unsafe { self.fd.ioctl(UFFDIO_WRITEPROTECT as usize, &mut nothing) } {
+        match unsafe { self.ioctl(UFFDIO_WRITEPROTECT, nothing) } {
             Err(libc::EINVAL) => Some(false),
             Err(libc::EAGAIN) => Some(true),
             _ => None,
         }
     }
 
-    /// Sleeps until there is an event. False means that the descriptor is no longer usable.
-    fn await_event(&self) -> bool {
-        let mut poll = libc::pollfd { fd: self.fd.0 as i32, events: libc::POLLIN, revents: 0 };
-        // SAFETY: one `pollfd`, and no timeout or mask.
-        match unsafe { raw::call(libc::SYS_ppoll, [raw::address_of(&mut poll), 1]) } {
-            Ok(_) => poll.revents == libc::POLLIN,
-            Err(error) => error == libc::EINTR || error == libc::ENOMEM,
-        }
-    }
-
-    /// Gives the calling thread a descriptor table of its own, with this descriptor alone. A program
-    /// that closes all its descriptors then ends no watch, and the reader cannot come to poll and read
-    /// whatever gets the number next. Before Linux 5.9 this does nothing.
-    fn isolate(&self) {
-        // SAFETY: the second call runs only once the table is this thread's own.
-        unsafe {
-            let above = [self.fd.0 + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
-            if raw::call(libc::SYS_close_range, above).is_ok() && self.fd.0 > 0 {
-                let _ = raw::call(libc::SYS_close_range, [0, self.fd.0 - 1]);
-            }
-        }
-    }
-}
-
-/// Before Linux 5.15 the kernel kept a flag for outstanding events, which reading any one of them cleared.
-fn kernel_counts_events() -> bool {
-    os::kernel_version().is_some_and(|version| version >= (5, 15))
-}
-
-/// Starts the reader, for the life of the process.
-///
-/// Every unmap of watched memory waits for this thread, so it must never unmap, allocate or lock.
-pub(super) fn start_reader(
-    observer: &'static Observer<impl Kernel>,
-    userfaultfd: &'static Userfaultfd,
-) -> io::Result<()> {
-    let read = move || {
-        userfaultfd.isolate();
-        while userfaultfd.await_event() && read_once(observer, userfaultfd) {}
-        observer.lose(USERFAULTFD);
-    };
-    BareThread::spawn(c"pincache-uffd", read).map(drop)
-}
-
-/// False means that the descriptor is no longer usable.
-fn read_once(observer: &Observer<impl Kernel>, userfaultfd: &Userfaultfd) -> bool {
-    if !userfaultfd.has_shown_unread_event.load(Relaxed) {
-        userfaultfd
-            .has_shown_unread_event
-            .store(userfaultfd.has_unread_event() == Some(true), Relaxed);
-    }
-    let mut usable = true;
-    observer.read_events(|| {
+    /// The events that are there now. The error is an `errno` other than "none yet".
+    pub(super) fn read(&self) -> Result<impl Iterator<Item = Event> + use<>, i32> {
         // SAFETY: a message holds only integers.
-        let mut messages: [uffd_msg; MESSAGES_PER_READ] = unsafe { mem::zeroed() };
-        // SAFETY: as above.
-        let read = unsafe { userfaultfd.fd.read(&mut messages) };
-        usable = matches!(read, Ok(1..) | Err(libc::EAGAIN | libc::EINTR));
-        messages.into_iter().take(read.unwrap_or(0) / size_of::<uffd_msg>()).flat_map(events)
-    });
-    usable
+        let (messages, read) = unsafe {
+            let mut messages: [uffd_msg; MESSAGES_PER_READ] = mem::zeroed();
+            let read = self.fd.get().ok_or(libc::EBADF)?.read(&mut messages);
+            (messages, read)
+        };
+        let len = read.or_else(|error| {
+            matches!(error, libc::EAGAIN | libc::EINTR).then_some(0).ok_or(error)
+        })?;
+        Ok(messages.into_iter().take(len / size_of::<uffd_msg>()).flat_map(events))
+    }
+}
+
+fn with_features(features: u32) -> Result<Fd, i32> {
+    // SAFETY: it only creates a descriptor.
+    let create = |flags: usize| unsafe { raw::call(libc::SYS_userfaultfd, [flags]) };
+    let flags = (libc::O_CLOEXEC | libc::O_NONBLOCK) as usize;
+    // Kernels before 5.11 neither know the flag nor need it.
+    let fd = Fd(create(flags | UFFD_USER_MODE_ONLY as usize)
+        .or_else(|error| create(flags).map_err(|_| error))?);
+    let mut api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
+    // SAFETY: `struct uffdio_api`.
+    unsafe { fd.ioctl(UFFDIO_API as usize, &mut api) }?;
+    Ok(fd)
 }

@@ -8,13 +8,15 @@ use std::mem;
 
 use linux_raw_sys::general::{
     MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_GUARD_INSTALL, MADV_HWPOISON, MADV_REMOVE,
+    statfs,
 };
 
 use crate::Region;
 use crate::monitor::kernel::{Kernel, Kind};
 use crate::monitor::linux::process::Process;
 use crate::monitor::listeners::Change;
-use crate::monitor::observer::{Fresh, Placement};
+use crate::monitor::observer::{Fresh, Observer, Placement};
+use crate::monitor::page_map::Fact;
 use crate::os::{HUGE_PAGE, raw};
 
 /// libc's wrappers and their numbers. Hits check the first two, which every peer patches.
@@ -58,13 +60,19 @@ pub(super) extern "C" fn dispatch(call: &Call) -> usize {
     let Some(process) = Process::current() else {
         return call.run();
     };
+    let Some(_inside) = process.observer.enter_hook() else {
+        return call.run();
+    };
     let hook = Hook { process, call };
     let [first, second, ..] = call.args;
     // The kernel ignores the upper half of the number, and of each `int`.
     match c_long::from(call.number as i32) {
         libc::SYS_munmap => hook.unmapping(hook.pages(first, second), || call.run()),
         libc::SYS_remap_file_pages => {
-            hook.unmapping(hook.pages(hook.page_start(first), second), || call.run())
+            let pages = hook.pages(hook.page_start(first), second);
+            let result = hook.unmapping(pages, || call.run());
+            hook.mapped_other(pages.filter(|_| raw::decode(result).is_ok()), None);
+            result
         }
         libc::SYS_mmap => hook.mmap(),
         libc::SYS_mremap => hook.mremap(),
@@ -118,19 +126,12 @@ impl Hook<'_> {
         result
     }
 
-    /// Reports a new mapping that may be of any kind. If it has huge pages, the kernel rounded it up.
-    fn mapped_other(&self, pages: Option<Region>) {
+    /// Reports a new mapping that may be of any kind. The kernel has rounded it up to `huge_page`.
+    fn mapped_other(&self, pages: Option<Region>, huge_page: Option<usize>) {
         let Some(pages) = pages else { return };
         let observer = &self.process.observer;
-        let is_huge = |region: Region| (region.addr() | region.len()).is_multiple_of(HUGE_PAGE);
-        if pages.addr().is_multiple_of(HUGE_PAGE)
-            && let Some(mapping) =
-                observer.kernel.mapping_at(pages.addr()).filter(|mapping| is_huge(mapping.region))
-        {
-            observer.report_unmapped(
-                Region::between(pages.end(), mapping.region.end()),
-                Change::Possible,
-            );
+        if let Some(whole) = huge_page.and_then(|size| pages.whole_pages(size)) {
+            observer.report_unmapped(Region::between(pages.end(), whole.end()), Change::Possible);
         }
         observer.mapped(Fresh {
             pages,
@@ -141,7 +142,7 @@ impl Hook<'_> {
     }
 
     fn mmap(&self) -> usize {
-        let [addr, len, protection, flags, ..] = self.call.args;
+        let [addr, len, protection, flags, fd, _] = self.call.args;
         let has = |flag: i32| flags as i32 & flag != 0;
         let replaces = has(libc::MAP_FIXED) && !has(libc::MAP_FIXED_NOREPLACE);
         let result = self.unmapping(self.pages(addr, len).filter(|_| replaces), || self.call.run());
@@ -155,58 +156,68 @@ impl Hook<'_> {
                 readable: protection as i32 & libc::PROT_READ != 0,
                 placement: if addr == result { Placement::Chosen } else { Placement::Anywhere },
             }),
-            pages => self.mapped_other(pages),
+            pages => {
+                self.mapped_other(pages, pages.and_then(|pages| huge_page_size(pages, flags, fd)))
+            }
         }
         result
     }
 
     fn mremap(&self) -> usize {
-        let [old, old_len, new_len, ..] = self.call.args;
+        let [old, old_len, new_len, flags, new, _] = self.call.args;
+        let has = |flag: i32| flags as i32 & flag != 0;
         let whole = self.pages(old, old_len);
-        let mut result = self.resize_or_move(whole);
-        // A watch on part of the range splits it, and the kernel remaps only a single mapping.
-        if raw::decode(result) == Err(libc::EFAULT)
-            && whole.is_some_and(|whole| self.process.observer.unsplit(whole))
-        {
-            result = self.resize_or_move(whole);
-            if let Some(whole) = whole.filter(|_| result == old || raw::decode(result).is_err()) {
-                // A held software key goes on reaching these pages.
-                self.process.observer.kernel.watch(whole);
+        if flags as i32 & !libc::MREMAP_MAYMOVE == 0 {
+            // The kernel too tries this first. It replaces none of the pages that stay.
+            let result = self.resize_in_place(whole);
+            let could_move = matches!(raw::decode(result), Err(libc::ENOMEM | libc::EFAULT));
+            if !(could_move && has(libc::MREMAP_MAYMOVE)) {
+                return result;
             }
         }
-        match raw::decode(result) {
-            Ok(start) if start == old => {
-                let grown =
-                    Region::between(whole.map_or(old, Region::end), old.saturating_add(new_len));
-                self.mapped_other(self.pages(grown.addr(), grown.len()));
-            }
-            Ok(start) => self.mapped_other(self.pages(start, new_len)),
-            Err(_) => {}
+        // The kernel refuses a destination that overlaps the source.
+        let apart = |pages: &Region| !whole.is_some_and(|whole| whole.overlaps(*pages));
+        let overwritten =
+            self.pages(new, new_len).filter(|pages| has(libc::MREMAP_FIXED) && apart(pages));
+        let result = self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()));
+        if let Ok(start) = raw::decode(result) {
+            self.mapped_other(self.pages(start, new_len), None);
+            self.mapped_other(whole.filter(|_| has(libc::MREMAP_DONTUNMAP)), None);
         }
         result
     }
 
-    /// Like the kernel, it tries to resize in place first, which replaces none of the pages that stay.
-    fn resize_or_move(&self, whole: Option<Region>) -> usize {
-        let [old, old_len, new_len, flags, new, _] = self.call.args;
-        if flags as i32 & !libc::MREMAP_MAYMOVE == 0 {
-            let tail = whole
-                .map(|whole| {
-                    Region::between(old.saturating_add(self.page_end(new_len)), whole.end())
-                })
-                .filter(|tail| !tail.is_empty());
-            let args = [old, old_len, new_len, flags & !(libc::MREMAP_MAYMOVE as usize), new, 0];
-            // SAFETY: the program's call may do this too.
-            let result = self.unmapping(tail, || unsafe { raw::syscall(self.call.number, args) });
-            if raw::decode(result) != Err(libc::ENOMEM) || flags as i32 == 0 {
-                return result;
-            }
+    fn resize_in_place(&self, whole: Option<Region>) -> usize {
+        let [old, old_len, new_len, ..] = self.call.args;
+        // SAFETY: each use does a part of what the program asked for.
+        let resize =
+            |addr, from, to| unsafe { raw::syscall(self.call.number, [addr, from, to, 0, 0, 0]) };
+        let Some(whole) = whole else { return resize(old, old_len, new_len) };
+        let new_end = old.saturating_add(self.page_end(new_len));
+        let non_empty = |pages: Region| Some(pages).filter(|pages| !pages.is_empty());
+        let given_up = non_empty(Region::between(new_end, whole.end()));
+        let mut result = self.unmapping(given_up, || resize(old, old_len, new_len));
+
+        let Observer { kernel, pages, .. } = &self.process.observer;
+        let Some(grown) = non_empty(Region::between(whole.end(), new_end)) else { return result };
+        let last_page = Region::between(whole.end() - self.process.page_size, whole.end());
+        // Our watch may have split the range, and the kernel resizes only a single mapping. Growing the
+        // last piece comes to the same, and spares ending the watch.
+        if raw::decode(result) == Err(libc::EFAULT)
+            && pages.any(Fact::Watched, whole)
+            && !pages.all(Fact::Watched, whole)
+            && !kernel.has_hole(whole)
+        {
+            let tail = resize(last_page.addr(), last_page.len(), last_page.len() + grown.len());
+            result = raw::decode(tail).map_or(tail, |_| old);
         }
-        let fixed = flags as i32 & libc::MREMAP_FIXED != 0;
-        // The kernel refuses a destination that overlaps the source.
-        let apart = |pages: &Region| !whole.is_some_and(|whole| whole.overlaps(*pages));
-        let overwritten = self.pages(new, new_len).filter(|pages| fixed && apart(pages));
-        self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()))
+        if raw::decode(result).is_ok() {
+            if pages.any(Fact::Watched, last_page) {
+                pages.insert(Fact::Watched, grown);
+            }
+            self.mapped_other(Some(grown), None);
+        }
+        result
     }
 
     fn madvise(&self) -> usize {
@@ -232,7 +243,6 @@ impl Hook<'_> {
         let observer = &self.process.observer;
         // SAFETY: a break of zero only asks for the current one.
         let old_end = self.page_end(unsafe { raw::syscall(libc::SYS_brk as usize, [0; 6]) });
-        observer.heap_is_watched(old_end);
         let trimmed = Region::between(self.page_end(wanted), old_end);
         let trimmed = self.pages(trimmed.addr(), trimmed.len());
         // A failure gives the old break, and no error.
@@ -243,7 +253,7 @@ impl Hook<'_> {
                 pages: grown,
                 private: true,
                 readable: true,
-                placement: Placement::Heap,
+                placement: Placement::Chosen,
             });
         }
         result
@@ -255,7 +265,11 @@ impl Hook<'_> {
             .then(|| self.pages(self.page_start(addr), segment_len(id)?));
         let result = self.unmapping(replaced.flatten(), || self.call.run());
         if let Ok(start) = raw::decode(result) {
-            self.mapped_other(segment_len(id).and_then(|len| self.pages(start, len)));
+            // Nothing cheap tells whether a segment has huge pages.
+            let pages = segment_len(id).and_then(|len| self.pages(start, len));
+            self.mapped_other(pages, start.is_multiple_of(HUGE_PAGE).then_some(HUGE_PAGE));
+            // Its detaching goes unreported unless it is cached, and must leave no trust behind.
+            pages.inspect(|pages| _ = self.process.observer.pages.remove(Fact::Hooked, *pages));
         }
         result
     }
@@ -263,7 +277,11 @@ impl Hook<'_> {
     /// The extent of what `shmdt(addr)` would detach. Other calls may have cut the segment into pieces,
     /// each at its own offset from `addr`. A piece's inode is the segment's id.
     fn segment_at(&self, addr: usize) -> Option<Region> {
-        let maps = self.process.observer.kernel.maps.get()?;
+        let Observer { kernel, pages, .. } = &self.process.observer;
+        if !pages.any(Fact::Segment, Region::new(addr, usize::MAX)) {
+            return None;
+        }
+        let maps = &kernel.maps;
         let piece =
             std::iter::successors(maps.area_from(addr), |area| maps.area_from(area.region.end()))
                 .take(SEGMENT_SEARCH)
@@ -273,6 +291,28 @@ impl Hook<'_> {
                 })?;
         let whole = segment_len(piece.inode as usize).and_then(|len| self.pages(addr, len));
         Some(whole.map_or(piece.region, |whole| whole.hull(piece.region)))
+    }
+}
+
+/// The size of a new mapping's pages, if they are huge.
+fn huge_page_size(pages: Region, flags: usize, fd: usize) -> Option<usize> {
+    if !pages.addr().is_multiple_of(HUGE_PAGE) {
+        return None;
+    }
+    if flags as i32 & libc::MAP_ANONYMOUS != 0 {
+        let shift = (flags as i32 >> libc::MAP_HUGE_SHIFT) & libc::MAP_HUGE_MASK;
+        // With no size in the flags it is the system's default, which is nearly always the usual one.
+        return (flags as i32 & libc::MAP_HUGETLB != 0).then_some(if shift == 0 {
+            HUGE_PAGE
+        } else {
+            1 << shift
+        });
+    }
+    // SAFETY: all zeros is a `statfs`, and the call fills one.
+    unsafe {
+        let mut system: statfs = mem::zeroed();
+        raw::call(libc::SYS_fstatfs, [fd, raw::address_of(&mut system)]).ok()?;
+        (system.f_type == libc::HUGETLBFS_MAGIC).then_some(system.f_bsize as usize)
     }
 }
 

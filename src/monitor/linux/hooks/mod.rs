@@ -20,7 +20,6 @@ cfg_if::cfg_if! {
         mod calls;
         mod entry;
         mod function;
-        mod heap;
         mod patch;
         mod probe;
         mod proof;

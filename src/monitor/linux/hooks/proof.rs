@@ -3,8 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use super::wrapper::{self, Wrapper};
-use super::{heap, patch, probe};
-use crate::Region;
+use super::{patch, probe};
 use crate::monitor::fast_path::PatchCanary;
 use crate::monitor::linux::system::Linux;
 use crate::monitor::patches::{Patches, Proof};
@@ -36,10 +35,6 @@ impl Patches for Linux {
         } else {
             Proof::Complete
         }
-    }
-
-    fn heap(&self) -> Region {
-        heap::extent()
     }
 
     fn canary(&self) -> PatchCanary {

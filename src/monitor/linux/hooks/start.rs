@@ -1,6 +1,6 @@
 //! Starts the hooks for a cache.
 
-use super::{function, heap, patch, wrapper};
+use super::{function, patch, wrapper};
 use crate::monitor::linux::process::Process;
 use crate::monitor::status::{HOOKS, PROVING, UNPROVEN};
 use crate::sync::poll;
@@ -12,7 +12,6 @@ const POLLS_FOR_A_PROOF: usize = 15_000;
 /// it with no lock held.
 pub(crate) fn start(process: &Process) -> Result<(), String> {
     if wrapper::all().is_empty() {
-        heap::locate();
         patch::install(function::locate()?, process.page_size)?;
     }
     let observer = &process.observer;

@@ -1,0 +1,101 @@
+//! The thread that reads userfaultfd's events.
+//!
+//! An inline unmap of watched memory sleeps until its event is read, and only a fatal signal ends that.
+//! So this thread never unmaps, allocates or locks, and it does not leave while a watch exists.
+//!
+//! Async-signal-safe, but for starting it.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::maps;
+use super::system::Linux;
+use crate::Region;
+use crate::monitor::observer::Observer;
+use crate::monitor::page_map::Fact;
+use crate::monitor::status::USERFAULTFD;
+use crate::os::futex::Futex;
+use crate::os::raw;
+use crate::os::thread::BareThread;
+
+/// How often it looks for events where a sandbox does not let it sleep on the descriptor.
+const NAP: Duration = Duration::from_millis(1);
+
+pub(super) fn start(observer: &'static Observer<Linux>) -> io::Result<BareThread> {
+    BareThread::spawn(c"pincache-uffd", move || run(observer))
+}
+
+fn run(observer: &Observer<Linux>) {
+    let userfaultfd = &observer.kernel.userfaultfd;
+    let Some(number) = userfaultfd.fd.get().map(|fd| fd.0) else { return };
+    let isolated = isolate(number);
+    while !userfaultfd.is_dismissed() {
+        await_event(number, isolated);
+        if !read_once(observer) {
+            observer.lose(USERFAULTFD);
+            break;
+        }
+    }
+    // Closing would end the watches too, but not while a child has a copy of the descriptor.
+    end_all_watches(observer);
+    while userfaultfd.has_unread_event() == Some(true) && read_once(observer) {
+        // A mapping may have moved, and taken its watch along.
+        end_all_watches(observer);
+        Futex::default().wait(0, Some(NAP / 20));
+    }
+}
+
+/// Gives the calling thread a descriptor table of its own, with this descriptor alone. A program that
+/// closes all its descriptors then cannot make the reader sleep on another file. It needs Linux 5.9.
+fn isolate(number: usize) -> bool {
+    let above = [number + 1, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
+    // SAFETY: the second call runs only once the table is this thread's own.
+    unsafe {
+        raw::call(libc::SYS_close_range, above).is_ok()
+            && raw::call(libc::SYS_close_range, [0, number - 1]).is_ok()
+    }
+}
+
+/// Sleeps until there may be an event.
+fn await_event(number: usize, isolated: bool) {
+    let mut poll = libc::pollfd { fd: number as i32, events: libc::POLLIN, revents: 0 };
+    // In a shared table the number may come to stand for a file that is never ready.
+    let mut second = libc::timespec { tv_sec: 1, tv_nsec: 0 };
+    let timeout = if isolated { 0 } else { raw::address_of(&mut second) };
+    // SAFETY: one `pollfd`, a `timespec` or null, and no mask.
+    if unsafe { raw::call(libc::SYS_ppoll, [raw::address_of(&mut poll), 1, timeout]) }.is_err() {
+        Futex::default().wait(0, Some(NAP));
+    }
+}
+
+/// False means that the descriptor can no longer be read.
+fn read_once(observer: &Observer<Linux>) -> bool {
+    let userfaultfd = &observer.kernel.userfaultfd;
+    if !userfaultfd.has_shown_unread_event.load(Relaxed) {
+        let shown = userfaultfd.has_unread_event() == Some(true);
+        userfaultfd.has_shown_unread_event.store(shown, Relaxed);
+    }
+    let mut readable = true;
+    observer
+        .read_events(|| userfaultfd.read().inspect_err(|_| readable = false).into_iter().flatten());
+    readable
+}
+
+fn end_all_watches(observer: &Observer<Linux>) {
+    let Observer { kernel: Linux { userfaultfd, .. }, pages, .. } = observer;
+    let unwatch_if_ours = |region: Region| {
+        let _ = userfaultfd.watch(region).and_then(|_| userfaultfd.unwatch(region));
+        pages.remove(Fact::Watched, region);
+    };
+    if pages.any(Fact::Watched, Region::EVERYTHING) {
+        // By mapping, since a stack that grows takes its watch along unseen.
+        maps::for_each_area(|area| {
+            if pages.any(Fact::Watched, area.region) {
+                unwatch_if_ours(area.region);
+            }
+        });
+        pages.runs(Fact::Watched, Region::EVERYTHING).for_each(unwatch_if_ours);
+    }
+    let _ = userfaultfd.unwatch(userfaultfd.bell());
+}

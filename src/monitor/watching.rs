@@ -1,0 +1,183 @@
+//! Which pages userfaultfd watches.
+//!
+//! A watch has three costs. A call that replaces watched pages sleeps until the reader has its event.
+//! Ending a watch walks the page tables. And watched and unwatched pages never share a mapping, so
+//! each border between them adds one. Hence these rules:
+//!
+//! - A large mapping is watched in blocks, and only where something is cached.
+//! - A hook ends the watch on its pages before the call, and renews it if they stay.
+//! - A new mapping among watched ones is watched at once, so that it merges with them.
+//!
+//! Async-signal-safe, but for `watch_for_miss` and what only that calls.
+
+use super::kernel::{Kernel, Kind, Mapping, Room};
+use super::listeners::Change;
+use super::observer::Observer;
+use super::page_map::Fact;
+use super::status::{HOOKS, USERFAULTFD};
+use crate::Region;
+use crate::sync::{poll, size};
+
+/// The unit of watching. It is that of transparent huge pages, which a border must not cut.
+const BLOCK: usize = size(2 << 20, 4 << 12);
+/// Ending the watch on a mapping up to this size is cheap enough, so it is never split.
+const SMALL_MAPPING: usize = size(8 << 20, BLOCK);
+/// glibc reserves its arenas in aligned blocks of this size, and grows them with `mprotect`.
+const ARENA_ALIGNMENT: usize = 64 << 20;
+/// After a miss in fresh memory, this many mappings that extend watched ones are watched at once.
+/// Memory that nobody registers soon uses the allowance up, and then costs nothing more.
+const EAGER_WATCHES: u64 = 256;
+/// How long a miss lets hooked calls pass before it watches their pages all the same: about 3 ms.
+const POLLS_FOR_CALLS: usize = size(72, 2);
+
+impl<K: Kernel> Observer<K> {
+    /// Watches `wanted`, which lies in `mapping`, and records that. Tells whether it is watched.
+    pub(super) fn watch_for_miss(&self, wanted: Region, mapping: Mapping) -> bool {
+        let is_new = !self.pages.all(Fact::Watched, mapping.region);
+        let room = if is_new { self.kernel.room_for_mappings() } else { Room::Scarce };
+        let blocks = wanted.whole_pages(BLOCK).unwrap_or(wanted).intersection(mapping.region);
+        let watch = |region: Region| {
+            let has_grown = self.pages.any(Fact::Watched, byte_before(region));
+            let watched = self.vmas.insert(
+                &self.kernel,
+                wanted.addr(),
+                Mapping { region, ..mapping },
+                Some(&|| {
+                    // The mark comes first, so that a hook which the wait overlooks sees it.
+                    self.pages.insert(Fact::Watched, region);
+                    poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
+                    self.watch(region)
+                }),
+            );
+            if watched && region.end() == mapping.region.end() && mapping.kind == Kind::Private {
+                self.watch_reservation(region.end(), has_grown);
+            }
+            watched
+        };
+        // A block is refused if the mapping's pages are larger still.
+        let watched =
+            (room == Room::Ample && self.may_split(mapping, blocks, wanted) && watch(blocks))
+                || (room != Room::None && watch(mapping.region));
+        if watched {
+            self.expect_fresh_memory();
+        }
+        watched
+    }
+
+    /// `mremap` refuses a range of several mappings. Its hook joins them again, but that needs a
+    /// caller who goes through libc, and pieces that share their record of anonymous pages.
+    fn may_split(&self, mapping: Mapping, blocks: Region, wanted: Region) -> bool {
+        let across_borders =
+            byte_before(blocks).hull(byte_after(blocks)).intersection(mapping.region);
+        let worthwhile = self.status.has(HOOKS)
+            && matches!(mapping.kind, Kind::Private | Kind::Heap)
+            && mapping.region.len() > SMALL_MAPPING
+            && self.pages.all(Fact::Hooked, across_borders);
+        // The kernel makes that record at a mapping's first write.
+        if worthwhile
+            && !self.pages.all(Fact::Written, blocks)
+            && self.kernel.write_to(wanted.addr())
+        {
+            self.pages.insert(Fact::Written, mapping.region);
+        }
+        worthwhile && self.pages.all(Fact::Written, blocks)
+    }
+
+    /// Watches the reservation at `end`, if the mapping before it is likely to grow into it.
+    ///
+    /// Memory that is not watched when it is first touched never merges with a watched neighbour, and no
+    /// hook sees `mprotect`. So each step of growth would add a mapping.
+    fn watch_reservation(&self, end: usize, has_grown: bool) {
+        let is_arena = |rest: Region| {
+            rest.len() < ARENA_ALIGNMENT && rest.end().is_multiple_of(ARENA_ALIGNMENT)
+        };
+        if let Some(next) = self.kernel.mapping_at(end)
+            && next.kind == Kind::Reserved
+            && (has_grown || is_arena(next.region))
+        {
+            self.watch(next.region);
+        }
+    }
+
+    /// Watches a mapping that a hook has just made, if it would otherwise add a border.
+    pub(super) fn watch_fresh(&self, pages: Region, extends_neighbour: bool) -> bool {
+        if !self.status.has(USERFAULTFD) || pages.len() > SMALL_MAPPING {
+            return false;
+        }
+        let below = Region::between(pages.addr().saturating_sub(BLOCK), pages.addr());
+        let near = [below, Region::new(pages.end(), BLOCK)]
+            .map(|side| self.pages.any(Fact::Watched, side));
+        if near == [true; 2] {
+            // It refills a hole. There is no end to those, so they have no allowance.
+            return self.watch(pages);
+        }
+        let allowance = self.eager_watches.get();
+        let touches = || {
+            [byte_before(pages), byte_after(pages)]
+                .iter()
+                .any(|side| self.pages.any(Fact::Watched, *side))
+        };
+        if near == [false; 2] || allowance == 0 || !extends_neighbour || !touches() {
+            return false;
+        }
+        self.eager_watches.set(allowance - 1);
+        self.watch(pages)
+    }
+
+    pub(super) fn expect_fresh_memory(&self) {
+        if self.eager_watches.get() != EAGER_WATCHES {
+            self.eager_watches.set(EAGER_WATCHES);
+        }
+    }
+
+    pub(super) fn watch(&self, pages: Region) -> bool {
+        let watched = self.kernel.watch(pages);
+        if watched {
+            self.pages.insert(Fact::Watched, pages);
+        } else {
+            self.pages.remove(Fact::Watched, pages);
+            self.check_userfaultfd();
+        }
+        watched
+    }
+
+    /// Ends our watch on `pages`, and tells between which of them there was one. They stay marked.
+    ///
+    /// Follow it with [`Self::renew_watch`] or with a report, since the VMA cache has them as watched.
+    pub(super) fn pause_watch(&self, pages: Region) -> Option<Region> {
+        let pause = |run: &Region| {
+            // A mark can be out of date. Watching first proves that no other userfaultfd owns the pages.
+            let ours = self.vmas.lookup(*run, |known| known.watched).is_some() || self.watch(*run);
+            if ours && !self.kernel.unwatch(*run) {
+                self.check_userfaultfd();
+            }
+            ours
+        };
+        self.pages.runs(Fact::Watched, pages).filter(pause).reduce(Region::hull)
+    }
+
+    /// Watches the marked pages again.
+    pub(super) fn renew_watch(&self, pages: Region) {
+        for run in self.pages.runs(Fact::Watched, pages) {
+            if !self.watch(run) {
+                self.report_unmapped(run, Change::Possible);
+            }
+        }
+    }
+
+    /// Steps down if the program has closed our descriptor.
+    pub(super) fn check_userfaultfd(&self) {
+        if self.status.has(USERFAULTFD) && !self.kernel.has_userfaultfd() {
+            self.lose(USERFAULTFD);
+            self.kernel.dismiss_reader();
+        }
+    }
+}
+
+fn byte_before(region: Region) -> Region {
+    Region::between(region.addr().saturating_sub(1), region.addr())
+}
+
+fn byte_after(region: Region) -> Region {
+    Region::new(region.end(), 1)
+}

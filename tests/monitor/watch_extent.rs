@@ -1,0 +1,129 @@
+//! Watching costs in proportion to what is cached.
+
+use pincache::{Cache, Region};
+
+use crate::operations::Route;
+use crate::support::rungs::{WITH_USERFAULTFD, on_rungs, on_top_rung, watch_with_own_userfaultfd};
+use crate::support::*;
+
+const MIB: usize = 1 << 20;
+
+/// How many bytes of `region` any userfaultfd watches.
+fn watched_bytes(region: Region) -> usize {
+    let (mut area, mut total) = (0..0, 0);
+    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
+        let bounds = line.split(' ').next().and_then(|range| range.split_once('-'));
+        let hex = |text| usize::from_str_radix(text, 16).ok();
+        if let Some((start, end)) = bounds.and_then(|(start, end)| hex(start).zip(hex(end))) {
+            area = start.max(region.addr())..end.min(region.end());
+        } else if line.starts_with("VmFlags:") && line.contains(" uw") {
+            total += area.len();
+        }
+    }
+    total
+}
+
+#[test]
+fn a_large_mapping_is_watched_only_around_its_entries() {
+    on_top_rung(|stage| {
+        let (cache, block) = (stage.cache(), Block::new(Source::Mmap, 256 * MIB));
+        let buffer = block.part(100 * MIB, 64);
+        let old = cache.prime(buffer);
+        assert!((1..=4 * MIB).contains(&watched_bytes(block.all())));
+        assert!(watch_with_own_userfaultfd(block.part(200 * MIB, MIB)).is_ok());
+        let discard = [buffer.addr(), pages(1), libc::MADV_DONTNEED as usize];
+        Route::Inline.call(libc::SYS_madvise, &discard).unwrap();
+        assert!(cache.is_fresh(buffer, old));
+    });
+}
+
+/// No hook would join the pieces for its owner's `mremap`.
+#[test]
+fn a_mapping_that_was_made_inline_is_not_split() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let (cache, block) = (stage.cache(), Block::new(Source::InlineBoth, 64 * MIB));
+        cache.prime(block.part(30 * MIB, 64));
+        assert_eq!(watched_bytes(block.all()), 64 * MIB);
+    });
+}
+
+#[test]
+fn a_split_mapping_grows_in_place_with_its_watch_and_its_keys() {
+    on_top_rung(|stage| {
+        let (cache, mut block) = (stage.cache(), Block::new(Source::Mmap, 128 * MIB));
+        block.resize(64 * MIB);
+        let start = block.all().addr();
+        for len in (64..70).map(|mib| mib * MIB) {
+            let tail = block.part(len - 64, 64);
+            let key = cache.prime(tail);
+            block.resize(len + MIB);
+            assert_eq!((block.all().addr(), cache.use_once(tail)), (start, key));
+        }
+        assert!(watched_bytes(block.all()) <= 10 * MIB);
+    });
+}
+
+/// Pieces that are first written to after the split would never merge again.
+#[test]
+fn a_mapping_that_was_split_before_its_first_write_can_still_move() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let memory = Mapping::new(64 * MIB / page_size());
+        let at = |mib: usize| Region::new(memory.all().addr() + mib * MIB, 64);
+        [20, 40].into_iter().for_each(|mib| _ = cache.warm(at(mib)));
+        [0, 20, 30, 40, 60].into_iter().for_each(|mib| fill(at(mib), 7));
+        let args = [memory.all().addr(), 64 * MIB, 128 * MIB, libc::MREMAP_MAYMOVE as usize];
+        let moved = Route::Wrapper.call(libc::SYS_mremap, &args).unwrap();
+        // SAFETY: the mapping is there now, and this word was filled.
+        assert_eq!(unsafe { *((moved + 60 * MIB) as *const u64) }, 7);
+    });
+}
+
+#[test]
+fn blocks_that_are_freed_and_mapped_again_among_entries_add_few_mappings() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let count = scaled(20_000).max(1000);
+        let new_block = || Some(Block::new(Source::Mmap, pages(4)));
+        let mut blocks: Vec<_> = (0..count).map(|_| new_block()).collect();
+        blocks.iter().flatten().step_by(50).for_each(|block| _ = cache.use_once(block.all()));
+        let (before, mut random) = (process::mapping_count(), fastrand::Rng::with_seed(seed()));
+        for _ in 0..count / 2 {
+            // Several neighbours at once, so that a new block may have no neighbour on one side.
+            let some = &mut blocks[random.usize(..count - 3)..][..3];
+            some.fill_with(|| None);
+            some.fill_with(new_block);
+            some.iter().flatten().for_each(|block| fill(block.part(0, 8), 1));
+        }
+        let gained = process::mapping_count().saturating_sub(before);
+        assert!(gained < count / 20, "{gained} more mappings");
+    });
+}
+
+#[test]
+fn a_process_with_forty_thousand_mappings_still_gets_hits() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let memory = Mapping::new(2 * scaled(40_000).max(2000));
+        let count = memory.all().len() / pages(2);
+        (0..count).for_each(|index| memory.unmap(memory.span(2 * index, 1)));
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        (0..1500).for_each(|index| _ = cache.warm(memory.span(2 * index + 1, 1)));
+    });
+}
+
+#[test]
+fn a_file_that_userfaultfd_refuses_is_cached_by_the_hooks_if_that_was_asked_for() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder().cache_shared_mappings(true), Backend::counting());
+        let file = std::fs::File::open(std::env::current_exe().unwrap()).unwrap();
+        let map = |at: usize, flags: i32| {
+            let fd = std::os::fd::AsRawFd::as_raw_fd(&file) as usize;
+            let args =
+                [at, pages(1), libc::PROT_READ as usize, (libc::MAP_SHARED | flags) as usize, fd];
+            Region::new(Route::Wrapper.call(libc::SYS_mmap, &args).unwrap(), pages(1))
+        };
+        let page = map(0, 0);
+        let old = cache.warm(page);
+        assert_ne!(cache.use_once(map(page.addr(), libc::MAP_FIXED)), old);
+    });
+}
