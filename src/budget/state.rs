@@ -159,11 +159,10 @@ impl BudgetState {
         new.into()
     }
 
-    /// Gives up the caller's own new entry, and sends its waiters off to try for themselves.
+    /// Gives up the caller's own new entry. The batch that removes it wakes those who wait for it.
     pub(crate) fn abandon(&mut self, new: Reference) {
         self.registry.retire(new.entry());
         self.registry.release(new);
-        self.notify();
     }
 
     /// If true, each invalidation has either ended or will see all that has been published.

@@ -83,6 +83,8 @@ fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
             let device = world.device.clone();
             drop(world);
             assert_eq!((Arc::strong_count(&device), device.live()), (1, 0));
+            // Loom tries holding a thread up only at a step that conflicts with another thread's.
+            sibling.observer().discarding(region(2..3), || true);
             evictor.join().unwrap();
         });
     }

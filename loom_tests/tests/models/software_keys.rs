@@ -144,8 +144,8 @@ fn a_refused_access_keeps_no_cache_busy() {
         let world = in_software(World::plain());
         world.touch(0..2);
         world.replace(0..1);
-        let peer = world.spawn(|world| access(world, 1));
-        let busy = world.cache.close().is_err();
-        assert!(peer.join().unwrap() || !busy, "a refused access counted as a use");
+        let closer = world.spawn(|world| world.cache.close().is_ok());
+        let granted = access(&world, 1);
+        assert!(closer.join().unwrap() || granted, "a refused access counted as a use");
     });
 }
