@@ -169,6 +169,10 @@ pub fn assert_heap_is_never_stale(cache: &TestCache) {
 
 #[test]
 fn a_brk_that_goes_round_the_hooks_costs_no_rung() {
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
+    if stat.rsplit(')').next().unwrap().split_whitespace().nth(44).is_none_or(|it| it == "0") {
+        return skip("this emulator does not tell where the heap starts");
+    }
     on_rungs(&WITH_HOOKS, |stage| {
         let cache = stage.cache();
         let mut patch = BRK.patch(Route::Inline);
