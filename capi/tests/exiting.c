@@ -97,6 +97,39 @@ static void exit_in_the_middle_of_a_batch(void)
     exit_is_near = 1;
 }
 
+/* The first call, which is the reaper's, outlasts the patience of exit(). */
+static void deregister_during_destroy(struct backend *unused)
+{
+    (void) unused;
+    reaper_is_inside = 1;
+    while (!is_destroying)
+        usleep(1000);
+    usleep(20000);
+}
+
+static void *collect(void *cache)
+{
+    pincache_collect(cache);
+    return NULL;
+}
+
+/* Threads of another cache on the budget compete with destroy for the rest of the reaper's batch. */
+static void others_take_what_the_reaper_left(void)
+{
+    static struct backend sibling;
+    pthread_t thread;
+    handler_after_everything();
+    pincache_config_t *config = quiet_config();
+    pincache_config_share_budget(config, backend.cache);
+    start(&sibling, config);
+    backend.inside_callback = deregister_during_destroy;
+    pincache_invalidate(backend.cache, memory, 2 * BUFFERS * PAGE);
+    while (!reaper_is_inside)
+        usleep(1000);
+    for (int index = 0; index < 8; index++)
+        CHECK_OK(pthread_create(&thread, NULL, collect, sibling.cache));
+}
+
 /* The control: with no exit the reaper does call, even after a thread that used the cache has ended. */
 static void no_exit(void)
 {
@@ -123,5 +156,6 @@ int main(void)
     CHECK_OK(status_of(handler_after_everything));
     CHECK_OK(status_of(handler_before_the_first_use_and_exit_on_another_thread));
     CHECK_OK(status_of(exit_in_the_middle_of_a_batch));
+    CHECK_OK(status_of(others_take_what_the_reaper_left));
     return 0;
 }

@@ -8,6 +8,7 @@ use super::state::BudgetState;
 use crate::entry::{Entry, EntryPtr, Reference, thread_id};
 use crate::monitor::{FastPathCheck, Watch};
 use crate::os::cancel::NoCancel;
+use crate::os::exit;
 use crate::store::callback::{Backend, guarded};
 use crate::store::outcome::Outcome;
 use crate::store::{Arbiter, Store};
@@ -19,6 +20,8 @@ struct Inner {
     /// The tickets of the batches that are being deregistered, oldest first.
     batches: Vec<u64>,
     next_ticket: u64,
+    /// How often a reaper has left a part of its batch to others, because `exit` had begun.
+    hand_backs: u64,
     waiters: usize,
 }
 
@@ -33,7 +36,7 @@ pub(crate) struct BudgetShared {
 impl BudgetShared {
     pub(crate) fn new(limits: Limits, process: FastPathCheck) -> Self {
         let state = BudgetState::new(limits);
-        let inner = Inner { state, batches: Vec::new(), next_ticket: 0, waiters: 0 };
+        let inner = Inner { state, batches: Vec::new(), next_ticket: 0, hand_backs: 0, waiters: 0 };
         Self { inner: Mutex::new(inner), changed: Condvar::new(), limits, process }
     }
 
@@ -167,20 +170,31 @@ impl<'a> BudgetGuard<'a> {
 
     #[inline(never)]
     fn deregister_batch(&mut self) {
+        let stops_at_exit = self.caller == Caller::Reaper;
+        if stops_at_exit && exit::has_begun() {
+            // It would only hand the batch back, and keep `drain` waiting.
+            self.caller = Caller::ReaperDuringExit;
+            return;
+        }
         let inner = self.inner();
         let mut batch = inner.state.registry.take_condemned();
         let ticket = inner.next_ticket;
         inner.next_ticket += 1;
         inner.batches.push(ticket);
 
-        let stops_at_exit = self.caller == Caller::Reaper;
         let mut failure = None;
         while !batch.is_empty() && self.caller != Caller::ReaperDuringExit {
             let done;
             (done, failure) = self.step_out(|| {
                 if failure.is_some() {
                     // Its destructor is user code, which must not wait for this batch.
-                    let _ = guarded(|| drop(failure));
+                    let _ = guarded(|| {
+                        if stops_at_exit {
+                            exit::drop_unless_exiting(failure)
+                        } else {
+                            drop(failure)
+                        }
+                    });
                 }
                 // SAFETY: they are popped below.
                 unsafe { batch.deregister(stops_at_exit) }
@@ -199,6 +213,7 @@ impl<'a> BudgetGuard<'a> {
             self.drop_unlocked(failure);
         }
         let inner = self.inner();
+        inner.hand_backs += u64::from(!batch.is_empty());
         iter::from_fn(|| batch.pop()).for_each(|left| inner.state.registry.list(left));
         inner.batches.retain(|other| *other != ticket);
         inner.state.notify();
@@ -219,12 +234,16 @@ impl<'a> BudgetGuard<'a> {
     /// threads have begun.
     pub(crate) fn drain(&mut self) {
         self.deregister_pending();
-        let horizon = self.inner().next_ticket;
+        let (mut horizon, mut hand_backs) = (self.inner().next_ticket, self.inner().hand_backs);
         while self.inner().batches.first().is_some_and(|first| *first < horizon) && self.may_wait()
         {
             self.wait();
-            // The reaper may have handed a part of its batch back.
+            // A reaper may have handed entries back, and another thread taken them under a new ticket.
             self.deregister_pending();
+            let inner = self.inner();
+            if mem::replace(&mut hand_backs, inner.hand_backs) != inner.hand_backs {
+                horizon = inner.next_ticket;
+            }
         }
     }
 
@@ -255,6 +274,9 @@ impl Drop for BudgetGuard<'_> {
         if self.inner.is_some() {
             self.deregister_pending();
             drop(self.prepare_to_unlock());
+        }
+        if self.caller != Caller::Program && !self.deferred_drops.is_empty() {
+            exit::drop_unless_exiting(mem::take(&mut self.deferred_drops));
         }
     }
 }

@@ -6,6 +6,7 @@
 //! thread gets one when the library is loaded. For an `exit` on another thread there is only a handler,
 //! which is [renewed](renew_handler) to stay ahead of the driver's.
 
+use std::mem;
 use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,10 @@ use crate::sync::wait_until;
 
 const EXITING: u32 = 1;
 const ONE_CALL: u32 = 2;
+const RENEWING: u32 = 1;
+const ONE_FORK: u32 = 2;
 /// A call may be waiting for a lock that the exiting thread holds, so `exit` waits no longer than this.
+/// Nor does `fork`, which may be in a signal handler that interrupted the renewal it waits for.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A handler cannot be taken back, so each costs a few bytes for good.
 const MAX_HANDLERS: u32 = 64;
@@ -24,10 +28,16 @@ struct State {
     /// `EXITING`, and the number of calls under way. In one word, so that one of the two sees the other.
     calls: AtomicU32,
     handlers: AtomicU32,
+    /// `RENEWING`, and the number of forks under way. They exclude each other, since a child that
+    /// inherited the lock that `atexit` takes would hang in `exit`.
+    gate: AtomicU32,
 }
 
-static STATE: OwnPage<State> =
-    OwnPage(State { calls: AtomicU32::new(0), handlers: AtomicU32::new(0) });
+static STATE: OwnPage<State> = OwnPage(State {
+    calls: AtomicU32::new(0),
+    handlers: AtomicU32::new(0),
+    gate: AtomicU32::new(0),
+});
 
 /// Runs `call`, and has `exit` wait for it, unless `exit` has begun.
 pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
@@ -38,6 +48,17 @@ pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
     result
 }
 
+/// For a value whose destructor is user code. Once `exit` has begun it is leaked.
+pub(crate) fn drop_unless_exiting<T>(value: T) {
+    let mut value = Some(value);
+    unless_exiting(|| value = None);
+    mem::forget(value);
+}
+
+pub(crate) fn has_begun() -> bool {
+    STATE.0.calls.load(Relaxed) & EXITING != 0
+}
+
 extern "C" fn begin() {
     let calls = &STATE.0.calls;
     if calls.fetch_or(EXITING, Acquire) & EXITING == 0 {
@@ -46,17 +67,41 @@ extern "C" fn begin() {
     }
 }
 
-/// Puts a handler ahead of all that have been registered so far.
+/// Puts a handler ahead of all that have been registered so far, unless a fork or another renewal is
+/// under way.
 pub(crate) fn renew_handler() {
-    let one_more = |count| (count < MAX_HANDLERS).then_some(count + 1);
-    let Ok(earlier) = STATE.0.handlers.fetch_update(Relaxed, Relaxed, one_more) else { return };
-    // SAFETY: libc forgets both handlers if the library is unloaded, and the child's is async-signal-safe.
-    unsafe {
-        if earlier == 0 {
-            libc::pthread_atfork(None, None, Some(start_afresh_in_child));
-        }
-        libc::atexit(begin);
+    let State { handlers, gate, .. } = &STATE.0;
+    if gate.compare_exchange(0, RENEWING, Acquire, Relaxed).is_err() {
+        return;
     }
+    let one_more = |count| (count < MAX_HANDLERS).then_some(count + 1);
+    if let Ok(earlier) = handlers.fetch_update(Relaxed, Relaxed, one_more) {
+        // SAFETY: libc forgets the handlers if the library is unloaded, and the child's is async-signal-safe.
+        unsafe {
+            if earlier == 0 {
+                libc::pthread_atfork(
+                    Some(before_fork),
+                    Some(after_fork),
+                    Some(start_afresh_in_child),
+                );
+            }
+            libc::atexit(begin);
+        }
+    }
+    gate.fetch_and(!RENEWING, Release);
+}
+
+extern "C" fn before_fork() {
+    let gate = &STATE.0.gate;
+    if gate.fetch_add(ONE_FORK, Acquire) & RENEWING != 0 {
+        let (_no_cancel, began) = (NoCancel::new(), Instant::now());
+        wait_until(|| gate.load(Acquire) & RENEWING == 0 || began.elapsed() > PATIENCE);
+    }
+}
+
+extern "C" fn after_fork() {
+    // It saturates for a fork that began before the handlers were there.
+    let _ = STATE.0.gate.fetch_update(Release, Relaxed, |gate| gate.checked_sub(ONE_FORK));
 }
 
 /// The calls under way were the parent's, and so may be the lock that `atexit` takes.
@@ -64,6 +109,7 @@ pub(crate) fn renew_handler() {
 extern "C" fn start_afresh_in_child() {
     STATE.0.calls.fetch_and(EXITING, Relaxed);
     STATE.0.handlers.store(MAX_HANDLERS, Relaxed);
+    STATE.0.gate.store(0, Relaxed);
 }
 
 #[cfg(all(target_env = "gnu", not(pincache_loom)))]
