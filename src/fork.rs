@@ -41,11 +41,19 @@ impl FlushRequests {
                 unsafe { libc::pthread_atfork(Some(flush_all), None, Some(forget_in_child)) };
             CACHES.0.has_handler.store(error == 0, Relaxed);
         }
-        with_list(|| false, |list| list.push(self.clone()));
+        with_list(|| false, |list| list.get_or_insert_default().push(self.clone()));
     }
 
     pub(crate) fn unsubscribe(self: &Arc<Self>) {
-        with_list(|| false, |list| list.retain(|other| !Arc::ptr_eq(other, self)));
+        with_list(
+            || false,
+            |list| {
+                list.take_if(|list| {
+                    list.retain(|other| !Arc::ptr_eq(other, self));
+                    list.is_empty()
+                });
+            },
+        );
     }
 
     /// The reaper calls this after it has answered its doorbell, which publishes `asked`.
@@ -86,8 +94,9 @@ static CACHES: OwnPage<Caches> = OwnPage(Caches {
     has_handler: AtomicBool::new(false),
 });
 
-/// Runs `work` under the list's lock, unless `give_up` comes true first.
-fn with_list(give_up: impl Fn() -> bool, work: impl FnOnce(&mut List)) {
+/// Runs `work` under the list's lock, unless `give_up` comes true first. It neither allocates nor
+/// frees, since an allocator's own fork handler may have taken its locks already.
+fn with_list(give_up: impl Fn() -> bool, work: impl FnOnce(&mut Option<Box<List>>)) {
     let (caches, process) = (&CACHES.0, process::id());
     let mut is_locked = false;
     poll(usize::MAX, || {
@@ -97,15 +106,15 @@ fn with_list(give_up: impl Fn() -> bool, work: impl FnOnce(&mut List)) {
     if !is_locked {
         return;
     }
-    let mut list = List::new();
+    let mut list = None;
     let old = caches.list.swap(ptr::null_mut(), Relaxed);
     if caches.list_made_in.swap(process, Relaxed) == process && !old.is_null() {
         // SAFETY: this process made it from a box below, and the swap has taken it.
-        list = *unsafe { Box::from_raw(old) };
+        list = Some(unsafe { Box::from_raw(old) });
     }
     work(&mut list);
-    if !list.is_empty() {
-        caches.list.store(Box::into_raw(Box::new(list)), Relaxed);
+    if let Some(list) = list {
+        caches.list.store(Box::into_raw(list), Relaxed);
     }
     caches.locked_in.store(0, Release);
 }
@@ -125,6 +134,7 @@ extern "C" fn flush_all() {
     let is_late = || began.elapsed() > LONGEST_WAIT;
     // A signal handler that forks may have interrupted the lock's holder.
     with_list(is_late, |caches| {
+        let Some(caches) = caches else { return };
         caches.iter().for_each(|cache| cache.ask());
         let is_done = || caches.iter().all(|cache| cache.is_served());
         let progress = || caches.iter().map(|cache| cache.store.unpins.get()).sum::<u64>();

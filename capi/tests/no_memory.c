@@ -5,18 +5,21 @@
 #include "counting.h"
 
 enum { ENTRIES = 3000, ALL_WORKED = 0, REFUSED = 2, NEVER_FAILED = 3 };
+enum { THREADS = 64, IDLE_ENTRIES = 100000 };
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t),
     *__libc_memalign(size_t, size_t);
 
 static atomic_long allowed = 1L << 60;
 static atomic_int refusals, pinned;
+static _Thread_local volatile long own_allocations;
 static int unpin_result;
 static pincache_t *cache;
 static char *memory;
 
 static int has_memory(void)
 {
+    own_allocations++;
     return allowed-- > 0 || (errno = ENOMEM, 0);
 }
 
@@ -139,6 +142,59 @@ static void a_large_cache_still_hits_and_closes(int deregistration_fails)
     allowed = 1L << 60;
 }
 
+static pthread_barrier_t barrier;
+
+/* It sleeps, so that the retries of all threads overlap. */
+static int pin_while_there_is_memory(void *context, const pincache_request_t *request, void **handle)
+{
+    return allowed > 0 ? pin(context, request, handle) : (usleep(2000), -ENOMEM);
+}
+
+static void *miss_without_memory(void *buffer)
+{
+    pincache_reg_t *reg;
+    pthread_barrier_wait(&barrier);
+    pthread_barrier_wait(&barrier);
+    CHECK(pincache_register(cache, buffer, PAGE, 0, 0, &reg) < 0);
+    return NULL;
+}
+
+static void many_threads_retry_at_once(void)
+{
+    pthread_t threads[THREADS];
+    char *buffers = map_pages(IDLE_ENTRIES + THREADS);
+    pincache_config_t *config = quiet_config();
+    unpin_result = 0;
+    CHECK_OK(pincache_create(config, pin_while_there_is_memory, unpin, NULL, &cache));
+    pincache_config_free(config);
+    for (size_t page = THREADS; page < THREADS + IDLE_ENTRIES; page++)
+        use(cache, buffers + page * PAGE, PAGE);
+    CHECK_OK(pthread_barrier_init(&barrier, NULL, THREADS + 1));
+    for (size_t index = 0; index < THREADS; index++)
+        CHECK_OK(pthread_create(&threads[index], NULL, miss_without_memory, buffers + index * PAGE));
+    pthread_barrier_wait(&barrier);
+    allowed = 0;
+    pthread_barrier_wait(&barrier);
+    for (size_t index = 0; index < THREADS; index++)
+        CHECK_OK(pthread_join(threads[index], NULL));
+    allowed = 1L << 60;
+    CHECK_OK(pincache_destroy(cache));
+    CHECK_EQ(pinned, 0);
+}
+
+/* An allocator's fork handler may run first, and hold its locks. */
+static void a_fork_allocates_nothing(void)
+{
+    CHECK_OK(pincache_create(NULL, pin, unpin, NULL, &cache));
+    use(cache, memory, PAGE);
+    own_allocations = 0;
+    if (fork() == 0)
+        _exit(0);
+    CHECK_EQ(own_allocations, 0);
+    CHECK(wait(NULL) > 0);
+    CHECK_OK(pincache_destroy(cache));
+}
+
 int main(void)
 {
     int outcome, refused = 0;
@@ -151,5 +207,7 @@ int main(void)
     setenv("PINCACHE_MAX_BYTES", "unlimited", 1);
     a_large_cache_still_hits_and_closes(0);
     a_large_cache_still_hits_and_closes(1);
+    many_threads_retry_at_once();
+    a_fork_allocates_nothing();
     return 0;
 }

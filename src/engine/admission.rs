@@ -10,6 +10,7 @@ use crate::entry::state::Lifetime;
 use crate::entry::{Descriptor, Pending, Reference};
 use crate::error::{Cause, Shortage};
 use crate::monitor::Coverage;
+use crate::store::callback::guarded;
 use crate::{Error, Region, RegisterError, Request, os};
 
 /// What a request needs. A merged entry has more.
@@ -76,18 +77,25 @@ impl Engine {
         }
 
         let request = Request { entry: new.entry(), watch: &self.watch };
+        let mut last_error = None;
         loop {
             let deregistrations = budget.state().registry.deregistrations;
-            // SAFETY: the token is the creator's, and a failed call leaves no handle.
-            let Err(error) = budget.unlocked(|| unsafe { self.store.backend.pin(&request) }) else {
-                return Ok(lifetime);
-            };
+            let result = budget.unlocked(|| {
+                if let Some(error) = last_error.take() {
+                    // Its destructor is user code, which must not wait for the pending entry.
+                    let _ = guarded(|| drop(error));
+                }
+                // SAFETY: the token is the creator's, and a failed call leaves no handle.
+                unsafe { self.store.backend.pin(&request) }
+            });
+            let Err(error) = result else { return Ok(lifetime) };
             if effort == Effort::Insist
                 && matches!(error, RegisterError::Exhausted(_))
                 && budget.evict_for_retry(deregistrations, retry)
             {
                 self.store.counters.retries.bump();
-                budget.drop_unlocked(error);
+                // Not `drop_unlocked`, which allocates: memory may be what ran out.
+                last_error = Some(error);
                 continue;
             }
             budget.state().registry.pinned -= cost;
