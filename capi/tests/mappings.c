@@ -20,8 +20,16 @@ static int unpin(void *context, void *handle)
     return splits && madvise(handle, PAGE, MADV_DOFORK) != 0 ? -errno : 0;
 }
 
-/* Uses every other page, and tells how many registrations are left. */
-static size_t kept_of(size_t buffers)
+static void take_mappings(size_t count)
+{
+    char *crowd = map_pages(count);
+    for (size_t page = 0; page < count; page += 2)
+        CHECK_OK(mprotect(crowd + page * PAGE, PAGE, PROT_READ));
+}
+
+/* Uses every other page, and tells how many registrations are left. Just after the cache's first
+ * count, the program takes `own` mappings for good. */
+static size_t kept_of(size_t buffers, size_t own)
 {
     pincache_t *cache;
     pincache_config_t *config = quiet_config();
@@ -29,8 +37,11 @@ static size_t kept_of(size_t buffers)
     CHECK_OK(pincache_config_set(config, "max_bytes", "unlimited"));
     CHECK_OK(pincache_create(config, pin, unpin, NULL, &cache));
     pincache_config_free(config);
-    for (size_t index = 0; index < buffers; index++)
+    for (size_t index = 0; index < buffers; index++) {
+        if (own && index == 300)
+            take_mappings(own);
         use(cache, memory + 2 * index * PAGE, PAGE);
+    }
     CHECK(is_cached(cache, memory + 2 * (buffers - 1) * PAGE));
     size_t kept = registered;
     CHECK_OK(pincache_destroy(cache));
@@ -45,20 +56,20 @@ int main(void)
         skip("vm.max_map_count is unknown, or too large to reach");
 
     /* The control: a registrar that splits nothing loses nothing. */
-    CHECK_EQ(kept_of(limit), limit);
+    CHECK_EQ(kept_of(limit, 0), limit);
     splits = 1;
-    CHECK(kept_of(limit) > limit / 8);
+    CHECK(kept_of(limit, 0) > limit / 8);
     CHECK_EQ(refused, 0);
 
-    /* The program itself takes more than half. Evicting would not help, so nearly all stay. */
-    size_t own = limit * 5 / 8;
-    char *crowd = map_pages(own);
-    for (size_t page = 0; page < own; page += 2)
-        CHECK_OK(mprotect(crowd + page * PAGE, PAGE, PROT_READ));
+    /* The program itself takes more than half, between two counts. */
+    CHECK(kept_of(limit / 2, limit * 5 / 8) >= 256);
+    CHECK_EQ(refused, 0);
+
+    /* Where evicting would not help, nearly all stay. */
     splits = 0;
-    CHECK(kept_of(limit / 4) > limit / 4 - 1000);
+    CHECK(kept_of(limit / 4, 0) > limit / 4 - 1000);
     splits = 1;
-    CHECK(kept_of(limit / 2) >= 256);
+    CHECK(kept_of(limit / 2, 0) >= 256);
     CHECK_EQ(refused, 0);
     return 0;
 }

@@ -4,6 +4,8 @@
 //! none says which kind it is. So misses count the process's mappings now and then. Above half the
 //! limit they evict a few entries, and go on if that has made a difference.
 
+use std::mem;
+
 use super::guard::BudgetGuard;
 use crate::os::mappings;
 
@@ -11,7 +13,17 @@ use crate::os::mappings;
 const HARMLESS_ENTRIES: usize = 256;
 /// Counting is slow when there are many mappings, so it is never done more often than this.
 const FEWEST_MISSES_BETWEEN_COUNTS: usize = 128;
+/// The program and other budgets take room too, so misses that may split never go uncounted for longer.
+const MOST_SPLITTING_MISSES_BETWEEN_COUNTS: usize = 2048;
 const FIRST_EVICTIONS: usize = 64;
+
+/// When the mappings are next counted.
+#[derive(Default)]
+pub(super) struct Schedule {
+    misses: usize,
+    interval: usize,
+    last_count: usize,
+}
 
 impl BudgetGuard<'_> {
     /// Each miss calls this.
@@ -19,21 +31,36 @@ impl BudgetGuard<'_> {
     pub(crate) fn spare_mappings(&mut self) {
         let state = self.state();
         if state.registry.pinned.regions > HARMLESS_ENTRIES {
-            state.misses_until_count -= 1;
-            if state.misses_until_count == 0 {
-                state.misses_until_count = FEWEST_MISSES_BETWEEN_COUNTS;
-                let room = self.evict_for_mappings();
-                // Until then misses can take at most half of the room.
-                self.state().misses_until_count = (room / 4).max(FEWEST_MISSES_BETWEEN_COUNTS);
+            let schedule = &mut state.mapping_counts;
+            schedule.misses += 1;
+            if schedule.misses >= schedule.interval {
+                self.count_mappings();
             }
         }
     }
 
-    /// Tells how many more mappings the process may have afterwards.
     #[cold]
-    fn evict_for_mappings(&mut self) -> usize {
+    fn count_mappings(&mut self) {
+        let schedule = &mut self.state().mapping_counts;
+        let (misses, last_count) = (mem::take(&mut schedule.misses), schedule.last_count);
+        // This holds while the lock is dropped, and after a count that fails.
+        schedule.interval = FEWEST_MISSES_BETWEEN_COUNTS;
         let (limit, count) = self.unlocked(|| (mappings::limit(), mappings::count()));
-        let Some(mut count) = count else { return limit };
+        let Some(count) = count else { return };
+        let added_none = count.saturating_sub(last_count) < misses / 16;
+        let longest =
+            MOST_SPLITTING_MISSES_BETWEEN_COUNTS.max(if added_none { misses * 2 } else { 0 });
+
+        let count = self.evict_for_mappings(limit, count);
+        let schedule = &mut self.state().mapping_counts;
+        schedule.last_count = count;
+        // Until then misses can take at most half of the room.
+        schedule.interval =
+            (limit.saturating_sub(count) / 4).clamp(FEWEST_MISSES_BETWEEN_COUNTS, longest);
+    }
+
+    /// Tells how many mappings the process has afterwards.
+    fn evict_for_mappings(&mut self, limit: usize, mut count: usize) -> usize {
         let mut quota = FIRST_EVICTIONS;
         while count > limit / 2 {
             self.state().collect_all_members();
@@ -51,6 +78,6 @@ impl BudgetGuard<'_> {
             }
             quota = (count.saturating_sub(limit / 2) / 2).max(quota * 2);
         }
-        limit.saturating_sub(count)
+        count
     }
 }

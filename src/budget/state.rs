@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::limits::Limits;
+use super::mappings::Schedule;
 use super::registry::Registry;
 use crate::entry::state::Lifetime;
 use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered};
@@ -42,8 +43,7 @@ pub(crate) struct BudgetState {
     pub(super) starvation_lock_taken: bool,
     /// Something has happened that a thread in [`wait`](super::BudgetGuard::wait) may be waiting for.
     pub(super) changed: bool,
-    /// Until the process's [mappings](super::mappings) are next counted. Never zero.
-    pub(super) misses_until_count: usize,
+    pub(super) mapping_counts: Schedule,
 }
 
 impl BudgetState {
@@ -53,7 +53,7 @@ impl BudgetState {
             members: Vec::new(),
             starvation_lock_taken: false,
             changed: false,
-            misses_until_count: 1,
+            mapping_counts: Schedule::default(),
         }
     }
 
