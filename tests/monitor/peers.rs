@@ -1,11 +1,12 @@
 //! Another library rewrites the hooked functions: before us, after us, and back again.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use pincache::{Cache, Monitor, Region, Rung};
 
 use crate::operations::{MAPPING_PAGES, OPERATIONS, Route, Trait, refill};
-use crate::stand_in_peer::{BRK, CALLS, MADVISE, MUNMAP, Patch, WRAPPERS};
+use crate::stand_in_peer::{BRK, CALLS, MADVISE, MUNMAP, Patch, SHMDT, WRAPPERS, replace_mprotect};
+use crate::support::process::forked;
 use crate::support::rungs::{Stage, WITH_HOOKS, on_rungs};
 use crate::support::*;
 
@@ -74,6 +75,106 @@ fn a_call_between_a_restore_and_the_next_patch_leaves_nothing_stale() {
         memory.discard(memory.all());
         patches.iter_mut().for_each(Patch::toggle);
         assert!(cache.is_fresh(memory.all(), old));
+    });
+}
+
+/// What a request would change if it wrote to `shmdt`, and if it called a replacement.
+fn traces() -> ([u8; 16], usize) {
+    // SAFETY: libc's text is readable.
+    (unsafe { (SHMDT.addr() as *const [u8; 16]).read_volatile() }, CALLS.load(SeqCst))
+}
+
+#[test]
+fn a_function_that_a_peer_is_writing_is_neither_mended_nor_called() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        let mut patch = SHMDT.patch(Route::Syscall);
+        let cache = stage.cache();
+        for _ in 0..4 {
+            patch.toggle_pausing(|| {
+                let before = traces();
+                cache.rung();
+                assert_eq!(traces(), before);
+            });
+            assert_hooks_work(stage, &cache, &[]);
+        }
+    });
+}
+
+#[test]
+fn requests_on_another_thread_never_tear_a_peers_patch() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        let mut patch = SHMDT.patch(Route::Syscall);
+        let (cache, (patched, _)) = (stage.cache(), traces());
+        let toggle_often = || {
+            for round in 0..1000 {
+                patch.toggle();
+                std::thread::sleep(std::time::Duration::from_micros(round % 60));
+                patch.toggle();
+                assert_eq!(traces().0[..13], patched[..13]);
+            }
+        };
+        under_load(1, |_| _ = cache.rung(), toggle_often);
+        assert_hooks_work(stage, &cache, &[]);
+    });
+}
+
+#[test]
+fn a_restored_function_is_mended_before_the_next_request() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        let mut patch = SHMDT.patch(Route::Syscall);
+        let cache = stage.cache();
+        patch.toggle();
+        let before = traces();
+        assert_eq!(cache.rung(), stage.rung);
+        assert_eq!(traces(), before);
+    });
+}
+
+#[test]
+fn the_hooks_come_back_after_a_restore_that_found_no_free_descriptor() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        let mut patch = SHMDT.patch(Route::Syscall);
+        let cache = stage.cache();
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: each call reads or writes one `rlimit`.
+        unsafe {
+            assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit), 0);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 3, ..limit });
+            patch.toggle();
+            cache.rung();
+            libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
+        }
+        assert_hooks_work(stage, &cache, &[]);
+    });
+}
+
+/// The address puts `0f 05` just where `munmap` had its `syscall` instruction.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn an_address_in_a_peers_jump_is_not_taken_for_a_system_call() {
+    on_rungs(&WITH_HOOKS, |stage| {
+        MUNMAP.patch_by_way_of(0x0105_0f00_0000);
+        assert_hooks_work(stage, &stage.cache(), &[]);
+    });
+}
+
+#[test]
+fn a_child_that_was_forked_during_our_own_patch_gets_the_hooks() {
+    static HAS_FORKED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn mprotect(addr: usize, len: usize, access: i32) -> i32 {
+        let ends_patch =
+            access & libc::PROT_WRITE == 0 && (addr..addr + len).contains(&MUNMAP.addr());
+        if ends_patch && !HAS_FORKED.swap(true, SeqCst) {
+            forked(|| {
+                Cache::builder().monitor(Monitor::Hooks).build(Backend::counting()).unwrap();
+            });
+        }
+        Route::Syscall.call(libc::SYS_mprotect, &[addr, len, access as usize]).map_or(-1, |_| 0)
+    }
+    on_rungs(&[Rung::Hooks], |stage| {
+        replace_mprotect(mprotect);
+        assert_hooks_work(stage, &stage.cache(), &[]);
+        assert!(HAS_FORKED.load(SeqCst));
     });
 }
 
@@ -193,7 +294,8 @@ fn a_proof_disturbs_neither_errno_nor_the_heap() {
         let (calls, (end, _)) = (CALLS.load(SeqCst), state());
         assert_eq!(cache.rung(), stage.rung);
         assert_eq!(state(), (end, libc::EDOM));
-        assert_eq!(CALLS.load(SeqCst), calls + WRAPPERS.len(), "each wrapper is tested once");
+        let tested = CALLS.load(SeqCst) - calls;
+        assert_eq!(tested, WRAPPERS.len() - 1, "each wrapper but `brk` is called once");
     });
 }
 

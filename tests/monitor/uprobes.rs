@@ -59,7 +59,7 @@ fn trace(stage: Stage, tracer_first: bool, private_libc: &Path) -> Option<()> {
     let probes = early.or_else(probe_all)?;
     assert_hooks_work(stage, &cache, &[]);
     assert_heap_is_never_stale(&cache);
-    // The self-test alone has called each.
+    // The heap's check has called `brk`, and the self-test each of the others.
     assert!(probes.iter().all(|probe| count(probe) > 0), "the tracer went blind");
 
     drop(probes);

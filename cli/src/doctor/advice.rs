@@ -15,7 +15,7 @@ const COMFORTABLE_MEMLOCK: u64 = 64 << 20;
 const ALLOW_USERFAULTFD: &str = "Allow the userfaultfd system call (in a container, in its seccomp profile; \
     it needs Linux 5.11). Without it, page changes that bypass libc go unseen.";
 const ALLOW_HOOKS: &str = "Let libc be patched: use a dynamically linked glibc, no policy against writing to code, \
-    and no other library's memory hooks (UCX_MEM_EVENTS=no for UCX). Without hooks, each hit costs a system call.";
+    and no library whose memory hooks go round libc's syscall(). Without hooks, each hit costs a system call.";
 
 pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
     let mut advice = Vec::from_iter(memlock(&report.memlock));

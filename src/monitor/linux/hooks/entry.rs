@@ -5,29 +5,45 @@
 use std::ffi::c_long;
 
 use super::calls::{Call, dispatch};
-use super::{probe, wrapper};
+use super::{patch, probe, wrapper};
 use crate::monitor::linux::process::Process;
+use crate::os::raw;
 
 /// Returns what the kernel would.
 pub(super) extern "C" fn enter(call: &Call) -> usize {
+    // A forked child may lack the pages of our other statics.
+    let Some(process) = Process::current() else { return call.run() };
     if let Some(result) = probe::answer(call) {
         return result;
     }
     let result = dispatch(call);
-    if c_long::from(call.number as i32) == libc::SYS_mprotect {
-        notice_patcher(call.args[0], call.args[1]);
+    if c_long::from(call.number as i32) == libc::SYS_mprotect && raw::decode(result).is_ok() {
+        notice_patcher(process, call);
     }
     result
 }
 
-/// A library that restores libc's code and later patches it again leaves the same bytes as before,
-/// although the calls in between went round us. Only its `mprotect` shows that.
-fn notice_patcher(addr: usize, len: usize) {
-    let Some(process) = Process::current() else { return };
+/// Another library's two `mprotect` calls bracket its write to libc's code. Nothing else shows that it
+/// has restored the code and patched it again, although the calls in between went round us.
+fn notice_patcher(process: &Process, mprotect: &Call) {
+    let [addr, len, protection, ..] = mprotect.args;
     let end = addr.saturating_add(len).saturating_add(process.page_size - 1);
     let end = end & !(process.page_size - 1);
-    let mut code = wrapper::all().iter().map(|wrapper| wrapper.function.code);
-    if code.any(|code| addr < code.end() && code.addr() < end) {
+    let mut noticed = false;
+    for wrapper in wrapper::all() {
+        let code = wrapper.function.code;
+        if addr < code.end() && code.addr() < end {
+            noticed = true;
+            if protection as i32 & libc::PROT_WRITE != 0 {
+                wrapper.turns.admit_patcher();
+            } else {
+                // On the patcher's own thread, so it cannot be writing. After a failure the proof retries.
+                let _ = patch::mend(wrapper);
+                wrapper.turns.dismiss_patcher();
+            }
+        }
+    }
+    if noticed {
         process.observer.doubt_hooks();
     }
 }

@@ -25,6 +25,36 @@ pub(super) fn install(functions: Vec<Function>, page_size: usize) -> Result<(), 
         return Ok(());
     }
 
+    // The plan is kept before libc is touched, so that a child that is forked during the patch finishes
+    // it, and does not take it for another library's.
+    let (text, wrappers) = match wrapper::planned() {
+        [] => {
+            let (wrappers, stub_page) = plan(functions, page_size)?;
+            let text = WritableText::covering(&wrappers, page_size)?;
+            std::mem::forget(stub_page);
+            (text, wrapper::keep_plan(wrappers))
+        }
+        inherited => (WritableText::covering(inherited, page_size)?, inherited),
+    };
+    let edits = wrappers.iter().flat_map(|wrapper| &wrapper.sites);
+    for Edit { addr, bytes } in edits.filter_map(|site| site.relay.as_ref()) {
+        // SAFETY: writable padding, which no thread runs unless it has these bytes already.
+        unsafe { (*addr as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+    // No handler may run into a half-written site on the thread that is writing it.
+    os::without_signals(|| {
+        for jump in wrappers.iter().flat_map(Wrapper::missing_jumps) {
+            // SAFETY: the planner's own jump, whose site is writable and whose stub is in place for good.
+            unsafe { arch::write_jump(jump) };
+        }
+    });
+    drop(text);
+    wrapper::publish_plan();
+    Ok(())
+}
+
+/// Chooses the sites and writes their stubs.
+fn plan(functions: Vec<Function>, page_size: usize) -> Result<(Vec<Wrapper>, StubPage), String> {
     let stub_page = StubPage::near(functions[0].code.addr(), page_size)?;
     let mut planner = arch::Planner::new(stub_page.0.addr().get());
     let mut wrappers = Vec::new();
@@ -40,23 +70,7 @@ pub(super) fn install(functions: Vec<Function>, page_size: usize) -> Result<(), 
         wrappers.push(wrapper);
     }
     stub_page.fill(planner.stubs())?;
-    let text = WritableText::covering(&wrappers, page_size)?;
-    let edits = wrappers.iter().flat_map(|wrapper| &wrapper.sites);
-    for Edit { addr, bytes } in edits.filter_map(|site| site.relay.as_ref()) {
-        // SAFETY: writable padding, which no thread runs.
-        unsafe { (*addr as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    }
-    // No handler may run into a half-written site on the thread that is writing it.
-    os::without_signals(|| {
-        for jump in wrappers.iter().flat_map(Wrapper::missing_jumps) {
-            // SAFETY: the planner's own jump, whose site is writable and whose stub is in place for good.
-            unsafe { arch::write_jump(jump) };
-        }
-    });
-    std::mem::forget(stub_page);
-    drop(text);
-    wrapper::publish(wrappers);
-    Ok(())
+    Ok((wrappers, stub_page))
 }
 
 /// Whether someone is using what we cannot do without: the padding, or the site in `syscall()`. That
@@ -68,19 +82,20 @@ fn is_taken(wrapper: &Wrapper) -> bool {
         || (function.number.is_none() && wrapper.missing_jumps().count() < sites.len())
 }
 
-/// Diverts the sites that another library has laid bare by restoring libc's code. It neither allocates
-/// nor locks. The caller's test shows whether it worked.
+/// Diverts the sites that another library has laid bare by restoring libc's code. That library must not
+/// be writing the function. Async-signal-safe.
 ///
-/// That library may still be at work on the same page, and if both used `mprotect`, each could make the
-/// page read-only under the other's write. A write to `/proc/self/mem` needs no permission changed. It
-/// is not certain to be atomic, but nor was the one that has just restored these bytes.
-pub(super) fn mend(wrapper: &Wrapper) {
+/// It may go on to others on the same page, and if both used `mprotect`, each could make the page
+/// read-only under the other's write. A write to `/proc/self/mem` needs no permission changed. It is not
+/// certain to be atomic, but nor was the one that has just restored these bytes.
+pub(super) fn mend(wrapper: &Wrapper) -> Result<(), i32> {
     for Edit { addr, bytes } in wrapper.missing_jumps() {
-        let Ok(memory) = open(c"/proc/self/mem", libc::O_WRONLY) else { return };
+        let memory = open(c"/proc/self/mem", libc::O_WRONLY)?;
         let args = [memory.0, bytes.as_ptr().expose_provenance(), bytes.len(), *addr];
         // SAFETY: the site has its original instruction, and its relay and stub are in place.
-        let _ = unsafe { raw::call(libc::SYS_pwrite64, args) };
+        unsafe { raw::call(libc::SYS_pwrite64, args) }?;
     }
+    Ok(())
 }
 
 /// Another copy of this library shares no variable with us, but does share a file. Without the lock it

@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use nix::errno::Errno;
 
 use super::calls::Call;
-use crate::os::raw;
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 /// No system call has this number.
@@ -21,8 +20,6 @@ static PROBER: AtomicUsize = AtomicUsize::new(0);
 static AWAITED: AtomicI64 = AtomicI64::new(ARRIVED);
 
 unsafe extern "C" {
-    /// Where `sbrk` believes that the heap ends. Every version of `brk` stores its result there.
-    safe static __curbrk: AtomicUsize;
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
@@ -46,6 +43,7 @@ fn this_thread() -> usize {
 ///
 /// # Safety
 /// `function` stands for libc's wrapper of the system call `number`, or for `syscall()` if that is `None`.
+/// It is not `brk`, which has no call without effect.
 pub(super) unsafe fn arrives(function: usize, number: Option<c_long>) -> bool {
     let awaited = number.unwrap_or(libc::SYS_munmap);
     let [a, b, c] = arguments(awaited);
@@ -61,9 +59,6 @@ pub(super) unsafe fn arrives(function: usize, number: Option<c_long>) -> bool {
         let mut cancellable = 0;
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut cancellable);
         function(a, b, c, 0_usize, 0_usize, 0_usize, 0_usize);
-        if awaited == libc::SYS_brk {
-            correct_break();
-        }
         pthread_setcancelstate(cancellable, &raw mut cancellable);
     }
     PROBER.store(0, Relaxed);
@@ -82,31 +77,10 @@ pub(super) fn answer(call: &Call) -> Option<usize> {
     let number = c_long::from(call.number as i32);
     let [first, second, _] = arguments(number);
     let has_arguments = match number {
-        libc::SYS_brk | libc::SYS_shmdt => call.args[0] == first,
+        libc::SYS_shmdt => call.args[0] == first,
         libc::SYS_shmat => call.args[0] as i32 == first as i32,
         _ => call.args[..2] == [first, second],
     };
-    if !has_arguments || AWAITED.compare_exchange(number, ARRIVED, Relaxed, Relaxed).is_err() {
-        return None;
-    }
-    Some(match __curbrk.load(Relaxed) {
-        _ if number != libc::SYS_brk => -libc::EINVAL as usize,
-        0 => call.run(),
-        // The wrapper then stores what is there already, with no system call in between.
-        end => end,
-    })
-}
-
-/// The test holds none of `malloc`'s locks. If it was preempted just before `brk` stored its result,
-/// and another thread moved the break meanwhile, it has stored an old one.
-fn correct_break() {
-    loop {
-        let believed = __curbrk.load(Relaxed);
-        // SAFETY: a break of zero only asks for the current one.
-        let Ok(actual) = (unsafe { raw::call(libc::SYS_brk, [0]) }) else { return };
-        if believed == actual {
-            return;
-        }
-        let _ = __curbrk.compare_exchange(believed, actual, Relaxed, Relaxed);
-    }
+    (has_arguments && AWAITED.compare_exchange(number, ARRIVED, Relaxed, Relaxed).is_ok())
+        .then_some(-libc::EINVAL as usize)
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 use super::wrapper::{self, Wrapper};
 use super::{patch, probe};
 use crate::monitor::fast_path::PatchCanary;
+use crate::monitor::linux::process::Process;
 use crate::monitor::linux::system::Linux;
 use crate::monitor::patches::{Patches, Proof};
 
@@ -21,6 +22,11 @@ impl Patches for Linux {
 
     fn prove(&self) -> Proof {
         let all @ [munmap, mmap, .., syscall] = wrapper::all() else { return Proof::Failed };
+        let mut may_pass = false;
+        for wrapper in all {
+            let mended = wrapper.turns.unless_patching(|| patch::mend(wrapper));
+            may_pass |= matches!(mended, Some(Err(libc::EMFILE | libc::ENFILE | libc::ENOMEM)));
+        }
         // Other libraries' replacements all end in `syscall()`.
         let routes_changed = test(syscall, false);
         for wrapper in &all[..all.len() - 1] {
@@ -29,6 +35,9 @@ impl Patches for Linux {
         let [first, second] = [munmap, mmap].map(|wrapper| wrapper.proven_word.load(Relaxed));
         PROVEN_SUM.store(first.wrapping_add(second), Release);
         if wrapper::first_essential_failure().is_some() {
+            if may_pass {
+                Process::current().inspect(|process| process.observer.doubt_hooks());
+            }
             Proof::Failed
         } else if wrapper::failures().any(|function| function.number == Some(libc::SYS_brk)) {
             Proof::AllButBrk
@@ -49,9 +58,9 @@ impl Patches for Linux {
 
 /// Brings the wrapper's verdict up to date, and tells whether that took a test.
 ///
-/// Unchanged code is not called: a library that is going through the wrappers may be halfway into it.
+/// Code that another library has writable is not called, since it may be half written. It fails if it
+/// needs a test, and that library's next `mprotect` calls for another.
 fn test(wrapper: &Wrapper, even_if_unchanged: bool) -> bool {
-    patch::mend(wrapper);
     // Both are read before the test, so that a change during it is still noticed.
     let word = wrapper.first_word().load(Relaxed);
     let digest = wrapper.digest();
@@ -59,16 +68,26 @@ fn test(wrapper: &Wrapper, even_if_unchanged: bool) -> bool {
         || digest != wrapper.proven_digest.load(Relaxed)
         || !wrapper.works.load(Relaxed);
     if needed {
-        let function = &wrapper.function;
-        // SAFETY: both addresses stand for this function.
-        let arrives = |addr| unsafe { probe::arrives(addr, function.number) };
-        let works = !wrapper.has_bare_site()
-            && arrives(function.code.addr())
-            && (function.interposer == function.code.addr() || arrives(function.interposer));
+        let works = wrapper.turns.unless_patching(|| leads_to_hooks(wrapper)) == Some(true);
         wrapper.works.store(works, Relaxed);
         // Release, for a child that is forked between these two.
         wrapper.proven_digest.store(digest, Release);
     }
     wrapper.proven_word.store(word, Release);
     needed
+}
+
+fn leads_to_hooks(wrapper: &Wrapper) -> bool {
+    let function = &wrapper.function;
+    let is_interposed = function.interposer != function.code.addr();
+    if function.number == Some(libc::SYS_brk) {
+        // Every `brk` stores its result where `sbrk` looks for the heap's end. A test call holds none of
+        // `malloc`'s locks, so it could store an old one over another thread's.
+        return !is_interposed && wrapper.has_only_our_edits();
+    }
+    // SAFETY: both addresses stand for this function, which is not `brk`.
+    let arrives = |addr| unsafe { probe::arrives(addr, function.number) };
+    !wrapper.has_bare_site()
+        && arrives(function.code.addr())
+        && (!is_interposed || arrives(function.interposer))
 }

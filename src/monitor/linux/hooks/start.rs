@@ -5,7 +5,8 @@ use crate::monitor::linux::process::Process;
 use crate::monitor::status::{HOOKS, PROVING, UNPROVEN};
 use crate::sync::poll;
 
-/// A cache keeps the monitors that it starts with, so it waits a second or so for another thread's proof.
+/// A cache keeps the monitors that it starts with, so it waits a second or so for another thread's proof
+/// or patch.
 const POLLS_FOR_A_PROOF: usize = 15_000;
 
 /// Patches libc unless that is done, and tells whether the hooks work. It asks the loader, so call
@@ -18,7 +19,8 @@ pub(crate) fn start(process: &Process) -> Result<(), String> {
     observer.status.set_unless(UNPROVEN, HOOKS | PROVING);
     let mut works = false;
     poll(POLLS_FOR_A_PROOF, || {
-        let was_busy = observer.status.has(PROVING);
+        let was_busy = observer.status.has(PROVING)
+            || wrapper::all().iter().any(|wrapper| wrapper.turns.has_patcher());
         works = observer.working() & HOOKS != 0;
         works || !(was_busy || observer.status.has(HOOKS | PROVING | UNPROVEN))
     });

@@ -7,12 +7,14 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 
 use super::function::Function;
+use super::turns::Turns;
 
 /// How many bytes after a site must be unpatched too, to show that no other patch runs across it.
 const CLEARANCE: usize = 4;
 /// x86-64's breakpoint, which replaces the first byte of an instruction.
 const BREAKPOINT: u8 = 0xcc;
 
+static PLANNED: AtomicPtr<Vec<Wrapper>> = AtomicPtr::new(ptr::null_mut());
 static WRAPPERS: AtomicPtr<Vec<Wrapper>> = AtomicPtr::new(ptr::null_mut());
 
 /// New bytes for a place in libc's text.
@@ -37,12 +39,13 @@ pub(super) struct Wrapper {
     pub(super) proven_word: AtomicU64,
     pub(super) proven_digest: AtomicU64,
     pub(super) works: AtomicBool,
+    pub(super) turns: Turns,
 }
 
 impl Wrapper {
     pub(super) fn new(function: Function, sites: Vec<Site>) -> Self {
-        let (proven_word, proven_digest, works) = Default::default();
-        Self { function, sites, proven_word, proven_digest, works }
+        let (proven_word, proven_digest, works, turns) = Default::default();
+        Self { function, sites, proven_word, proven_digest, works, turns }
     }
 
     /// Whoever takes the function over changes this. Load it only with `Relaxed`, as it is read-only.
@@ -72,8 +75,31 @@ impl Wrapper {
             || self.sites.iter().any(|Site { jump, .. }| {
                 let skip = self.function.current_from(jump.addr).next() == Some(BREAKPOINT);
                 let skip = usize::from(skip);
-                self.function.is_unpatched(jump.addr + skip, jump.bytes.len() - skip)
+                self.function.is_unpatched(jump.addr + skip, jump.bytes.len() - skip + CLEARANCE)
             })
+    }
+
+    /// Whether its code is libc's own with all our jumps in place, but for a breakpoint at its start.
+    pub(super) fn has_only_our_edits(&self) -> bool {
+        let Self { function, sites, .. } = self;
+        let expected = |addr: usize| {
+            let mut edits = sites.iter().flat_map(|site| site.relay.iter().chain([&site.jump]));
+            let ours = edits.find_map(|edit| edit.bytes.get(addr.checked_sub(edit.addr)?));
+            *ours.unwrap_or(&function.original_from(addr)[0])
+        };
+        let start = function.code.addr() + self.entry_breakpoint_len();
+        let mut code = (start..function.code.end()).zip(function.current_from(start));
+        !sites.is_empty() && code.all(|(addr, byte)| byte == expected(addr))
+    }
+
+    fn entry_breakpoint_len(&self) -> usize {
+        let mut code = self.function.current_from(self.function.code.addr());
+        match [(); 4].map(|()| code.next().unwrap_or(0)) {
+            [BREAKPOINT, _, _, _] if cfg!(target_arch = "x86_64") => 1,
+            // `brk #imm16`
+            [_, _, 0x20..0x40, 0xd4] if cfg!(target_arch = "aarch64") => 4,
+            _ => 0,
+        }
     }
 }
 
@@ -83,8 +109,19 @@ pub(super) fn all() -> &'static [Wrapper] {
     unsafe { WRAPPERS.load(Acquire).as_ref() }.map_or(&[], Vec::as_slice)
 }
 
-pub(super) fn publish(wrappers: Vec<Wrapper>) {
-    WRAPPERS.store(Box::into_raw(Box::new(wrappers)), Release);
+/// What [`all`] will be once libc is patched. Empty until the patch begins.
+pub(super) fn planned() -> &'static [Wrapper] {
+    // SAFETY: it is null or leaked.
+    unsafe { PLANNED.load(Acquire).as_ref() }.map_or(&[], Vec::as_slice)
+}
+
+pub(super) fn keep_plan(wrappers: Vec<Wrapper>) -> &'static [Wrapper] {
+    PLANNED.store(Box::into_raw(Box::new(wrappers)), Release);
+    planned()
+}
+
+pub(super) fn publish_plan() {
+    WRAPPERS.store(PLANNED.load(Acquire), Release);
 }
 
 pub(super) fn failures() -> impl Iterator<Item = &'static Function> {
