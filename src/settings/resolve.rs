@@ -64,6 +64,7 @@ impl Settings {
         match (code.reaper, code.idle_timeout) {
             (Some(false), None) => self.idle_timeout = None,
             (None, Some(Some(timeout))) if !timeout.is_zero() => self.reaper = None,
+            (None, _) if code.flush_before_fork == Some(true) => self.reaper = None,
             _ => {}
         }
     }

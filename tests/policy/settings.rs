@@ -73,7 +73,7 @@ fn monitors_parse_from_their_own_names() {
 }
 
 /// Each setting, values that it must reject, and a word from the forms that it accepts.
-const BAD_VALUES: [(&str, &[&str], &str); 12] = [
+const BAD_VALUES: [(&str, &[&str], &str); 13] = [
     ("max_bytes", &["lots", "-2", "12 parsecs", "1.2.3M", "M", "nan", "99999999999T"], "unlimited"),
     ("hard_max_bytes", &["1Q"], "unlimited"),
     ("max_regions", &["many", "-3", "1.5"], "unlimited"),
@@ -85,6 +85,7 @@ const BAD_VALUES: [(&str, &[&str], &str); 12] = [
     ("cache_shared_mappings", &["y e s"], "off"),
     ("reaper", &["grim"], "off"),
     ("print_stats", &["loud"], "off"),
+    ("flush_before_fork", &["maybe"], "off"),
     ("monitor", &["psychic"], "userfaultfd"),
 ];
 
@@ -156,5 +157,19 @@ fn code_wins_over_a_variable_that_contradicts_it() {
         let cache = counting(quiet().hard_max_bytes(1 << 20));
         cache.warm(imaginary(1 << 20));
         expect_error(cache.try_hold(imaginary(2 << 20)), ErrorKind::Exhausted, &[]);
+    });
+}
+
+#[test]
+fn a_flush_before_fork_that_code_asks_for_gets_its_reaper() {
+    Child::new("environment").env("PINCACHE_REAPER", "off").run(|| {
+        for (builder, left) in
+            [(Cache::builder(), 1), (Cache::builder().flush_before_fork(true), 0)]
+        {
+            let cache = counting(builder.monitor(Monitor::External));
+            cache.use_once(imaginary(1));
+            process::forked(|| {});
+            eventually("the reaper has done its part", || cache.ledger().live_count() == left);
+        }
     });
 }
