@@ -8,7 +8,7 @@ use super::listeners::{Lease, Listener, Subscription};
 use super::observer::Observer;
 use super::page_map::Fact;
 use super::rung::Rung;
-use super::status::{BRK_UNSEEN, HOOKS, READING, USERFAULTFD};
+use super::status::{BRK_UNSEEN, DISCARDS_UNSEEN, HOOKS, READING, USERFAULTFD};
 use super::vma_cache::{Known, Source};
 use super::watch::{Coverage, Watch};
 use crate::Region;
@@ -127,8 +127,12 @@ impl<K: Kernel> MonitorClient<K> {
     /// Memory that no hook saw being mapped may be unmapped and mapped again with no hook seeing that
     /// either. Only the kernel can tell whether that has just happened.
     fn can_vouch_for(&self, active: ActiveMonitors, pages: Region) -> bool {
-        (active.userfaultfd && self.observer.kernel.counts_events())
-            || self.observer.pages.all(Fact::Hooked, pages)
+        let Observer { kernel, status, pages: map, .. } = self.observer;
+        if active.userfaultfd {
+            kernel.counts_events() || map.all(Fact::Hooked, pages)
+        } else {
+            !status.has(DISCARDS_UNSEEN) && map.all(Fact::Hooked, pages)
+        }
     }
 
     /// Tells whether `wanted`, which lies in `mapping`, may be cached.

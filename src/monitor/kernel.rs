@@ -93,7 +93,7 @@ pub trait Kernel: Patches + Send + Sync + 'static {
         true
     }
 
-    /// Has the reader end every watch and leave, when it next wakes.
+    /// Has the reader end every watch.
     fn dismiss_reader(&self) {}
 
     /// Has userfaultfd report on what is mapped in `pages`. Fails if another one owns any of it.

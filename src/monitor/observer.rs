@@ -150,7 +150,7 @@ impl<K: Kernel> Observer<K> {
         self.pages.insert(Fact::Hooked, pages);
         self.pages.remove(Fact::Written, pages);
         if private {
-            let watched = self.watch_fresh(pages, readable || placement == Placement::Chosen);
+            let watched = self.watch_fresh(pages, readable, placement);
             if readable {
                 self.vmas.recent.add(pages, watched);
             }
@@ -166,9 +166,9 @@ impl<K: Kernel> Observer<K> {
                     Event::Unmapped(pages) | Event::Arrived(pages) => {
                         // Whoever unmaps without libc may map without it too.
                         self.pages.remove(Fact::Hooked, pages);
-                        match event {
-                            Event::Arrived(_) => self.pages.insert(Fact::Watched, pages),
-                            _ => _ = self.pages.remove(Fact::Watched, pages),
+                        // The mark of a watch stays, since by now it may be the next owner's.
+                        if matches!(event, Event::Arrived(_)) {
+                            self.pages.insert(Fact::Watched, pages);
                         }
                         self.report_unmapped(pages, Change::Delayed);
                     }

@@ -10,6 +10,8 @@ pub(super) const HOOKS: u64 = 1 << 1;
 pub(super) const USERFAULTFD: u64 = 1 << 2;
 /// The hooks work but for `brk`, so they see the heap neither shrink nor grow.
 pub(super) const BRK_UNSEEN: u64 = 1 << 3;
+/// The program's runtime discards inline even what it has mapped through libc.
+pub(super) const DISCARDS_UNSEEN: u64 = 1 << 4;
 /// libc's code may have changed since the hooks were last proven.
 pub(super) const UNPROVEN: u64 = 1 << 14;
 /// A thread is proving them. It alone changes `HOOKS` and `BRK_UNSEEN`.

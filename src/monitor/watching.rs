@@ -12,7 +12,7 @@
 
 use super::kernel::{Kernel, Kind, Mapping, Room};
 use super::listeners::Change;
-use super::observer::Observer;
+use super::observer::{Observer, Placement};
 use super::page_map::Fact;
 use super::status::{HOOKS, USERFAULTFD};
 use crate::Region;
@@ -43,7 +43,8 @@ impl<K: Kernel> Observer<K> {
                 wanted.addr(),
                 Mapping { region, ..mapping },
                 Some(&|| {
-                    // The mark comes first, so that a hook which the wait overlooks sees it.
+                    // The mark comes first, so that a hook which the wait overlooks sees it. If that hook
+                    // is quicker than this watch, its call waits for the reader.
                     self.pages.insert(Fact::Watched, region);
                     poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
                     self.watch(region)
@@ -100,28 +101,49 @@ impl<K: Kernel> Observer<K> {
     }
 
     /// Watches a mapping that a hook has just made, if it would otherwise add a border.
-    pub(super) fn watch_fresh(&self, pages: Region, extends_neighbour: bool) -> bool {
-        if !self.status.has(USERFAULTFD) || pages.len() > SMALL_MAPPING {
+    pub(super) fn watch_fresh(&self, pages: Region, readable: bool, placement: Placement) -> bool {
+        if !self.status.has(USERFAULTFD) {
+            return false;
+        }
+        let is_watched = |side: Region| self.pages.any(Fact::Watched, side);
+        let touches = || is_watched(byte_before(pages)) || is_watched(byte_after(pages));
+        // Its owner may `mremap` it together with its neighbour, so they must merge at any cost.
+        if placement == Placement::Chosen && touches() {
+            return self.watch(pages);
+        }
+        if pages.len() > SMALL_MAPPING {
             return false;
         }
         let below = Region::between(pages.addr().saturating_sub(BLOCK), pages.addr());
-        let near = [below, Region::new(pages.end(), BLOCK)]
-            .map(|side| self.pages.any(Fact::Watched, side));
+        let near = [below, Region::new(pages.end(), BLOCK)].map(is_watched);
         if near == [true; 2] {
             // It refills a hole. There is no end to those, so they have no allowance.
             return self.watch(pages);
         }
         let allowance = self.eager_watches.get();
-        let touches = || {
-            [byte_before(pages), byte_after(pages)]
-                .iter()
-                .any(|side| self.pages.any(Fact::Watched, *side))
-        };
-        if near == [false; 2] || allowance == 0 || !extends_neighbour || !touches() {
+        if near == [false; 2] || allowance == 0 || !readable || !touches() {
             return false;
         }
         self.eager_watches.set(allowance - 1);
         self.watch(pages)
+    }
+
+    /// Watches all of each mapping that blocks have split, which makes it one again. Do this before a
+    /// fork: in the child the pieces could never merge, and `mremap` would refuse them.
+    #[cfg(not(pincache_loom))]
+    pub(super) fn join_split_mappings(&self) {
+        let Some(_inside) = self.enter_hook().filter(|_| self.status.has(USERFAULTFD)) else {
+            return;
+        };
+        let is_split = |run: &Region| {
+            self.pages.any(Fact::Watched, *run) && !self.pages.all(Fact::Watched, *run)
+        };
+        let written = self.pages.runs(Fact::Written, Region::EVERYTHING);
+        for run in written.flat_map(|run| self.pages.runs(Fact::Hooked, run)).filter(is_split) {
+            if self.kernel.watch(run) {
+                self.pages.insert(Fact::Watched, run);
+            }
+        }
     }
 
     pub(super) fn expect_fresh_memory(&self) {

@@ -26,7 +26,8 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// For a static that a forked child reads. If it shared a page with one of the program's buffers, a
 /// registrar's `MADV_DONTFORK` would take it away.
-#[repr(align(4096))]
+#[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
+#[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
 pub(crate) struct OwnPage<T>(pub(crate) T);
 
 /// Only a wish, for memory that has not been touched yet.

@@ -80,6 +80,19 @@ fn the_programs_own_userfaultfd_is_not_taken_for_ours() {
     });
 }
 
+/// It has the same inode as ours.
+#[test]
+fn the_programs_own_list_of_mappings_is_not_closed() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        // SAFETY: only the library has descriptors in this range.
+        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        let files = [(); 8].map(|()| std::fs::File::open("/proc/self/maps").unwrap());
+        drop(cache);
+        assert!(files.into_iter().all(|mut file| file.read(&mut [0]).is_ok()));
+    });
+}
+
 #[test]
 fn standard_input_and_output_are_not_taken() {
     on_rungs(&WITH_USERFAULTFD, |stage| {

@@ -86,6 +86,18 @@ fn it_stays_when_a_sandbox_keeps_it_from_polling() {
 }
 
 #[test]
+fn it_stays_when_a_sandbox_keeps_it_from_checking_its_descriptor() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let (cache, memory) = (stage.cache(), Mapping::new(1));
+        let old = cache.prime(memory.all());
+        let Some(()) = seccomp::block_fstat() else { return };
+        Route::Inline.map_anonymous(memory.all(), libc::MAP_FIXED).unwrap();
+        assert!(cache.is_fresh(memory.all(), old));
+        assert_eq!(cache.rung(), stage.rung);
+    });
+}
+
+#[test]
 fn the_last_cache_leaves_no_thread_descriptor_watch_or_memory() {
     on_rungs(&WATCHING, |stage| {
         let count = scaled(5000).max(100);

@@ -79,6 +79,44 @@ fn a_mapping_that_was_split_before_its_first_write_can_still_move() {
     });
 }
 
+/// Doubles `memory` by `mremap`, although its next page is taken.
+fn move_away(memory: Region) {
+    let _ =
+        Route::Inline.map_anonymous(Region::new(memory.end(), pages(1)), libc::MAP_FIXED_NOREPLACE);
+    let args = [memory.addr(), memory.len(), 2 * memory.len(), libc::MREMAP_MAYMOVE as usize];
+    Route::Wrapper.call(libc::SYS_mremap, &args).unwrap();
+}
+
+/// The child has no hook that could join the pieces.
+#[test]
+fn a_split_mapping_can_move_in_a_forked_child() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let block = Block::new(Source::Mmap, 64 * MIB);
+        cache.warm(block.part(30 * MIB, 64));
+        assert!(watched_bytes(block.all()) <= 4 * MIB);
+        process::forked(|| move_away(block.all()));
+    });
+}
+
+#[test]
+fn a_watched_mapping_that_was_extended_in_place_can_still_move() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let whole = Mapping::new(24 * MIB / page_size());
+        let at = |mib: usize, len: usize| Region::new(whole.all().addr() + mib * MIB, len * MIB);
+        [at(0, 1), at(5, 19)].into_iter().for_each(|part| whole.unmap(part));
+        Route::Wrapper.map_anonymous(at(1, 4), libc::MAP_FIXED).unwrap();
+        fill(at(1, 1), 1);
+        cache.warm(at(1, 1));
+        Route::Wrapper.map_anonymous(at(5, 16), libc::MAP_FIXED).unwrap();
+        fill(at(5, 1), 2);
+        move_away(at(1, 20));
+        // Its addresses may have a new owner.
+        std::mem::forget(whole);
+    });
+}
+
 #[test]
 fn blocks_that_are_freed_and_mapped_again_among_entries_add_few_mappings() {
     on_top_rung(|stage| {
@@ -108,6 +146,17 @@ fn a_process_with_forty_thousand_mappings_still_gets_hits() {
         (0..count).for_each(|index| memory.unmap(memory.span(2 * index, 1)));
         let cache = stage.build(Cache::builder(), Backend::counting());
         (0..1500).for_each(|index| _ = cache.warm(memory.span(2 * index + 1, 1)));
+    });
+}
+
+/// The loader unmaps a library inline, so hooks alone would miss its `dlclose`.
+#[test]
+fn a_private_file_that_is_older_than_the_hooks_is_not_cached_without_a_watch() {
+    on_top_rung(|stage| {
+        let memory = Mapping::of_file(&memfd(1), 1, libc::MAP_PRIVATE);
+        let cache = stage.build(Cache::builder().cache_shared_mappings(true), Backend::counting());
+        let Some(()) = seccomp::block_watching() else { return };
+        assert_ne!(cache.use_once(memory.all()), cache.use_once(memory.all()));
     });
 }
 

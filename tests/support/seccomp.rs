@@ -35,6 +35,11 @@ pub fn block_polling() -> Option<()> {
     fail(libc::SYS_ppoll, vec![], libc::EPERM)
 }
 
+/// Keeps every thread from asking which file a descriptor stands for.
+pub fn block_fstat() -> Option<()> {
+    fail(libc::SYS_fstat, vec![], libc::EPERM)
+}
+
 /// Makes the kernel answer "no event is outstanding" whatever the truth.
 pub fn hide_outstanding_events() -> Option<()> {
     fail_ioctl(UFFDIO_WRITEPROTECT, libc::EINVAL)

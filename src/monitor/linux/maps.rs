@@ -3,7 +3,6 @@
 //!
 //! Async-signal-safe, but for `Maps::open`.
 
-use std::ffi::CStr;
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
 use std::{io, mem, slice};
@@ -34,6 +33,8 @@ const TEXT_LEN: usize = 160;
 pub(super) struct Area {
     pub(super) region: Region,
     pub(super) kind: Kind,
+    /// `MAP_SHARED`.
+    pub(super) shared: bool,
     pub(super) offset: usize,
     pub(super) inode: u64,
 }
@@ -74,11 +75,7 @@ impl Maps {
 }
 
 fn open_maps() -> Result<Fd, i32> {
-    open(c"/proc/self/maps")
-}
-
-fn open(path: &CStr) -> Result<Fd, i32> {
-    let path = path.as_ptr().expose_provenance();
+    let path = c"/proc/self/maps".as_ptr().expose_provenance();
     let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
     // SAFETY: the path is a C string.
     unsafe { raw::call(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags]) }.map(Fd)
@@ -108,6 +105,7 @@ fn query(file: &Fd, addr: usize) -> Result<Area, i32> {
     Ok(Area {
         region: Region::between(found.vma_start as usize, found.vma_end as usize),
         kind: classify(readable, shared, found.inode, name),
+        shared,
         offset: found.vma_offset as usize,
         inode: found.inode,
     })
@@ -168,9 +166,11 @@ fn parse_line(line: &[u8]) -> Option<Area> {
     let offset = number(fields.next()?, 16)?;
     let inode = number(fields.nth(1)?, 10)?;
     let name = fields.next().unwrap_or_default().trim_ascii_start();
+    let shared = permissions.ends_with(b"s");
     Some(Area {
         region: Region::between(start as usize, end as usize),
-        kind: classify(permissions.starts_with(b"r"), permissions.ends_with(b"s"), inode, name),
+        kind: classify(permissions.starts_with(b"r"), shared, inode, name),
+        shared,
         offset: offset as usize,
         inode,
     })
@@ -181,22 +181,6 @@ pub(super) fn for_each_area(mut visit: impl FnMut(Area)) {
         parse_line(line).map(&mut visit);
         ControlFlow::<()>::Continue(())
     });
-}
-
-/// How many mappings the process has, and how many it may have.
-pub(super) fn count() -> (usize, usize) {
-    let mut count = 0;
-    for_each_line(|_| {
-        count += 1;
-        ControlFlow::<()>::Continue(())
-    });
-    let limit = || {
-        let mut text = [0u8; 16];
-        // SAFETY: the buffer is of bytes.
-        let len = unsafe { open(c"/proc/sys/vm/max_map_count").ok()?.read(&mut text) }.ok()?;
-        std::str::from_utf8(&text[..len]).ok()?.trim().parse().ok()
-    };
-    (count, limit().unwrap_or(65_530))
 }
 
 /// The executable's writable segments, in whole pages.

@@ -13,16 +13,12 @@ use super::system::Linux;
 use crate::error::Cause;
 use crate::monitor::observer::Observer;
 use crate::monitor::status::{ALIVE, Status};
+use crate::os::OwnPage;
 use crate::os::thread::BareThread;
 use crate::{Error, os};
 
-/// A child's hooks and fork handler read this, so it has pages of its own: a registrar may have had a
-/// page with one of the program's buffers left out of the child. The same goes for what it points to.
-#[cfg_attr(target_arch = "x86_64", repr(align(4096)))]
-#[cfg_attr(not(target_arch = "x86_64"), repr(align(65536)))]
-struct Current(AtomicPtr<Process>);
-
-static CURRENT: Current = Current(AtomicPtr::new(ptr::null_mut()));
+/// A child's hooks and fork handler read this, so it has pages of its own. So has what it points to.
+static CURRENT: OwnPage<AtomicPtr<Process>> = OwnPage(AtomicPtr::new(ptr::null_mut()));
 
 /// Never freed: a hook may be using it. A child leaves its parent's alone, locks and all, and makes
 /// its own.
@@ -68,8 +64,10 @@ impl Process {
             }
             let process = Self::new().map_err(|error| Cause::System("map a page", error))?;
             if inherited.is_null() {
-                // SAFETY: the handler is async-signal-safe. If it cannot be added, the wipe remains.
-                unsafe { libc::pthread_atfork(None, None, Some(disown_in_child)) };
+                // SAFETY: the handlers are async-signal-safe. If they cannot be added, the wipe remains.
+                unsafe {
+                    libc::pthread_atfork(Some(prepare_for_fork), None, Some(disown_in_child))
+                };
             }
             // If another thread came first, a few pages are lost.
             let _ = CURRENT.0.compare_exchange(inherited, process.as_ptr(), AcqRel, Acquire);
@@ -102,6 +100,13 @@ fn status_that_fork_wipes() -> io::Result<&'static Status> {
         let status = page.cast::<Status>();
         status.write(Status::alive());
         Ok(status.as_ref())
+    }
+}
+
+/// Async-signal-safe.
+extern "C" fn prepare_for_fork() {
+    if let Some(process) = Process::current() {
+        process.observer.join_split_mappings();
     }
 }
 

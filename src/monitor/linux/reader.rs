@@ -30,8 +30,12 @@ fn run(observer: &Observer<Linux>) {
     let userfaultfd = &observer.kernel.userfaultfd;
     let Some(number) = userfaultfd.fd.get().map(|fd| fd.0) else { return };
     let isolated = isolate(number);
-    while !userfaultfd.is_dismissed() {
+    while !userfaultfd.is_stopped() {
         await_event(number, isolated);
+        // Before the read, so that the watches are gone when whoever rang the bell goes on.
+        if userfaultfd.is_dismissed() {
+            end_all_watches(observer);
+        }
         if !read_once(observer) {
             observer.lose(USERFAULTFD);
             break;
@@ -39,6 +43,7 @@ fn run(observer: &Observer<Linux>) {
     }
     // Closing would end the watches too, but not while a child has a copy of the descriptor.
     end_all_watches(observer);
+    let _ = userfaultfd.unwatch(userfaultfd.bell());
     while userfaultfd.has_unread_event() == Some(true) && read_once(observer) {
         // A mapping may have moved, and taken its watch along.
         end_all_watches(observer);
@@ -85,8 +90,10 @@ fn read_once(observer: &Observer<Linux>) -> bool {
 fn end_all_watches(observer: &Observer<Linux>) {
     let Observer { kernel: Linux { userfaultfd, .. }, pages, .. } = observer;
     let unwatch_if_ours = |region: Region| {
-        let _ = userfaultfd.watch(region).and_then(|_| userfaultfd.unwatch(region));
         pages.remove(Fact::Watched, region);
+        if !region.overlaps(userfaultfd.bell()) {
+            let _ = userfaultfd.watch(region).and_then(|_| userfaultfd.unwatch(region));
+        }
     };
     if pages.any(Fact::Watched, Region::EVERYTHING) {
         // By mapping, since a stack that grows takes its watch along unseen.
@@ -97,5 +104,4 @@ fn end_all_watches(observer: &Observer<Linux>) {
         });
         pages.runs(Fact::Watched, Region::EVERYTHING).for_each(unwatch_if_ours);
     }
-    let _ = userfaultfd.unwatch(userfaultfd.bell());
 }

@@ -11,7 +11,7 @@ use super::process::{Process, Session};
 use crate::Region;
 use crate::monitor::kernel::{Kernel, Kind};
 use crate::monitor::page_map::Fact;
-use crate::monitor::status::USERFAULTFD;
+use crate::monitor::status::{DISCARDS_UNSEEN, USERFAULTFD};
 use crate::os::raw;
 use crate::sync::AtomicU64;
 
@@ -19,7 +19,8 @@ use crate::sync::AtomicU64;
 const POOL_LEN: usize = 16 << 20;
 /// Above the most that glibc would take as a hint to serve such sizes from its heap.
 const LARGE_BLOCK: usize = 33 << 20;
-/// Exported by programs whose runtime maps memory by itself, and not for `malloc`: Go with cgo.
+/// Exported by programs whose runtime maps and discards memory by itself, and not for `malloc`: Go with
+/// cgo. It may map through libc, and still discards inline.
 const RUNTIME_SYMBOLS: [&CStr; 1] = [c"_cgo_topofstack"];
 
 /// Keeps the session going.
@@ -57,11 +58,14 @@ impl Process {
         unsafe { libc::dlerror() };
 
         let (mut session, pages) = (self.session(), &self.observer.pages);
-        if std::mem::replace(&mut session.has_adopted, true) || has_own_runtime {
+        if has_own_runtime {
+            return self.observer.status.set(DISCARDS_UNSEEN);
+        } else if std::mem::replace(&mut session.has_adopted, true) {
             return;
         }
         maps::for_each_area(|area| {
-            if area.kind != Kind::SystemV {
+            // A private file may be a library, which the loader unmaps inline.
+            if area.kind != Kind::SystemV && (area.kind != Kind::Shared || area.shared) {
                 pages.insert(Fact::Hooked, area.region);
             }
         });
@@ -97,7 +101,12 @@ impl Process {
     fn end_session(&self, session: &mut Session) {
         let (observer, kernel) = (&self.observer, &self.observer.kernel);
         let is_sandboxed = kernel.has_userfaultfd() && kernel.has_unread_event().is_none();
-        if is_sandboxed || !observer.dismiss_hooks() {
+        if is_sandboxed {
+            return;
+        }
+        // While the `mremap` hook is still there to join what is split.
+        observer.pause_watch(Region::EVERYTHING);
+        if !observer.dismiss_hooks() {
             return;
         }
         observer.status.clear(USERFAULTFD);

@@ -1,10 +1,10 @@
 //! The [`Kernel`] that is really there.
 
-use super::maps::{self, Maps};
+use super::maps::Maps;
 use super::userfaultfd::Userfaultfd;
 use crate::Region;
 use crate::monitor::kernel::{Kernel, Mapping, Room};
-use crate::os::raw;
+use crate::os::{mappings, raw};
 use crate::sync::Typed;
 
 /// What the last count of the mappings found. Counting reads all of them, so it is done seldom.
@@ -20,7 +20,7 @@ unsafe impl bytemuck::NoUninit for Census {}
 
 impl Census {
     fn take() -> Self {
-        let (count, limit) = maps::count();
+        let (count, limit) = (mappings::count().unwrap_or(0), mappings::limit());
         let (room, next_level) = match (limit / 2, limit / 10 * 7) {
             (half, _) if count < half => (Room::Ample, half),
             (_, most) if count < most => (Room::Scarce, most),
@@ -82,7 +82,7 @@ impl Kernel for Linux {
     }
 
     fn has_userfaultfd(&self) -> bool {
-        self.userfaultfd.fd.get().is_some()
+        self.userfaultfd.fd.get_tagged().is_some()
     }
 
     fn dismiss_reader(&self) {

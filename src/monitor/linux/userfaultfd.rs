@@ -3,7 +3,7 @@
 //! Ranges are registered in write-protect mode and nothing is ever protected, so no access faults to
 //! us and only the events remain. Missing mode would make pinning an untouched page fail.
 //!
-//! Async-signal-safe, but for opening the descriptor and stopping the reader.
+//! Async-signal-safe, but for opening the descriptor.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -53,6 +53,7 @@ pub(super) struct Userfaultfd {
     /// A watched page of our own. Discarding it wakes the reader, which needs no descriptor.
     bell: AtomicUsize,
     dismissed: AtomicBool,
+    stopped: AtomicBool,
     /// For the self-test: [`Self::has_unread_event`] was true when an event was there to be read.
     pub(super) has_shown_unread_event: AtomicBool,
 }
@@ -69,6 +70,7 @@ impl Userfaultfd {
         // Before Linux 5.15 the kernel kept a flag for outstanding events, which reading any one cleared.
         self.counts_events.store(os::kernel_version().is_some_and(|it| it >= (5, 15)), Relaxed);
         self.dismissed.store(false, Relaxed);
+        self.stopped.store(false, Relaxed);
         Ok(())
     }
 
@@ -94,17 +96,23 @@ impl Userfaultfd {
         self.counts_events.load(Relaxed)
     }
 
-    pub(super) fn dismiss_reader(&self) {
-        self.dismissed.store(true, Release);
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stopped.load(Acquire)
     }
 
     pub(super) fn is_dismissed(&self) -> bool {
         self.dismissed.load(Acquire)
     }
 
-    /// Dismisses the reader, and wakes it.
+    /// Has the reader end every watch and leave. Nobody may be about to begin one.
     pub(super) fn stop_reader(&self) {
+        self.stopped.store(true, Release);
         self.dismiss_reader();
+    }
+
+    /// Wakes the reader to end every watch. It stays, for those that are being begun just now.
+    pub(super) fn dismiss_reader(&self) {
+        self.dismissed.store(true, Release);
         let bell = self.bell();
         // SAFETY: the page is ours, and holds nothing. A locked one would refuse the advice.
         unsafe {
@@ -153,7 +161,7 @@ impl Userfaultfd {
         // SAFETY: a message holds only integers.
         let (messages, read) = unsafe {
             let mut messages: [uffd_msg; MESSAGES_PER_READ] = mem::zeroed();
-            let read = self.fd.get().ok_or(libc::EBADF)?.read(&mut messages);
+            let read = self.fd.get_tagged().ok_or(libc::EBADF)?.read(&mut messages);
             (messages, read)
         };
         let len = read.or_else(|error| {

@@ -33,6 +33,7 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
 
 /// How many mappings `shmdt` is assumed to pass over, at most, before it finds its segment.
 const SEGMENT_SEARCH: usize = 16;
+const MOVE_RETRIES: usize = 3;
 const DISCARDING_ADVICE: [u32; 6] = [
     MADV_DONTNEED,
     MADV_FREE,
@@ -179,9 +180,18 @@ impl Hook<'_> {
         let apart = |pages: &Region| !whole.is_some_and(|whole| whole.overlaps(*pages));
         let overwritten =
             self.pages(new, new_len).filter(|pages| has(libc::MREMAP_FIXED) && apart(pages));
-        let result = self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()));
+        let attempt = || self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()));
+        let mut result = attempt();
+        // A miss on a neighbouring buffer may have split the range again.
+        let is_watched = |whole| self.process.observer.pages.any(Fact::Watched, whole);
+        for _ in 0..MOVE_RETRIES {
+            if raw::decode(result) == Err(libc::EFAULT) && whole.is_some_and(is_watched) {
+                result = attempt();
+            }
+        }
         if let Ok(start) = raw::decode(result) {
-            self.mapped_other(self.pages(start, new_len), None);
+            let may_be_huge = overwritten.is_some() && start.is_multiple_of(HUGE_PAGE);
+            self.mapped_other(self.pages(start, new_len), may_be_huge.then_some(HUGE_PAGE));
             self.mapped_other(whole.filter(|_| has(libc::MREMAP_DONTUNMAP)), None);
         }
         result
