@@ -9,7 +9,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 . "$here/paths.sh"
 
 debian_packages="
-    build-essential pkg-config shellcheck jq
+    build-essential pkg-config shellcheck jq gdb
     qemu-system-x86 busybox-static cpio kmod iproute2
     libibverbs-dev ibverbs-providers
     libopenmpi-dev openmpi-bin netpipe-openmpi libfabric-dev libucx-dev

@@ -1,10 +1,11 @@
 # Tests on real verbs and real MPI programs. tests/system/install.sh installs what they need.
 
-.PHONY: test-system test-system-guest test-system-host test-system-libc
+.PHONY: test-system test-system-guest test-system-host test-system-libc test-system-tools
 
 # One after the other even under -j: they build the same library, and each wants every core.
 test-system:
 	$(MAKE) --no-print-directory test-system-libc
+	$(MAKE) --no-print-directory test-system-tools
 	$(MAKE) --no-print-directory test-system-guest
 	$(MAKE) --no-print-directory test-system-host
 
@@ -19,3 +20,8 @@ test-system-host:
 test-system-libc:
 	tests/system/install.sh packages conda glibc
 	tests/system/libc/run.sh
+
+# A user's program under sanitizers and gdb.
+test-system-tools:
+	tests/system/install.sh packages
+	tests/system/tools/run.sh
