@@ -11,7 +11,7 @@ mod transport;
 pub mod verbs;
 
 use anyhow::{Result, ensure};
-use pincache::{Cache, Mode, Monitor, Rung};
+use pincache::{Builder, Cache, Mode, Monitor, Rung};
 
 pub use self::io_uring::FixedReads;
 pub use self::mlock::LockedReads;
@@ -68,7 +68,8 @@ pub fn probe<T: Transport>() -> Result<()> {
     const LEN: usize = 64;
     let source = Source::generate(LEN)?;
     let (mut scratch, mut tally) = ([0; LEN], Tally::default());
-    uncached::<T>(1)?.transfer(
+    // The question is what the machine can do, whatever limit the environment sets.
+    uncached::<T>(Cache::builder().hard_max_bytes(usize::MAX), 1)?.transfer(
         0,
         &source.chunk(0, &mut scratch)?,
         &mut Pages::anonymous(LEN)?,
@@ -89,7 +90,8 @@ fn compare<T: Transport>(workload: &Workload<'_>, monitor: Option<Monitor>) -> R
     let cached =
         Channel { transport, cache: crate::builder(monitor).build(registrar)?, mode: Mode::Cached };
     let (rung, monitor_reason) = (cached.cache.rung(), cached.cache.rung_reason());
-    let uncached = uncached::<T>(workload.threads)?.measure(workload, UNCACHED)?;
+    let uncached =
+        uncached::<T>(Cache::builder(), workload.threads)?.measure(workload, UNCACHED)?;
     let cached = cached.measure(workload, CACHED)?;
 
     let wrong_bytes = cached.wrong_bytes + uncached.wrong_bytes;
@@ -113,9 +115,9 @@ fn compare<T: Transport>(workload: &Workload<'_>, monitor: Option<Monitor>) -> R
 }
 
 /// A channel that registers for each transfer, and so needs no monitor.
-fn uncached<T: Transport>(threads: usize) -> Result<Channel<T>> {
+fn uncached<T: Transport>(builder: Builder, threads: usize) -> Result<Channel<T>> {
     let (transport, registrar) = T::open(threads)?;
-    let cache = Cache::builder().monitor(Monitor::External).print_stats(false).build(registrar)?;
+    let cache = builder.monitor(Monitor::External).print_stats(false).build(registrar)?;
     Ok(Channel { transport, cache, mode: Mode::Bypass })
 }
 

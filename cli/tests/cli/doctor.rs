@@ -124,3 +124,9 @@ fn a_bad_setting_or_an_impossible_monitor_is_an_error() {
         .assert_refuses(&["PINCACHE_MONITOR", "hope"]);
     pincache("doctor --monitor userfaultfd").blocking(Userfaultfd).assert_refuses(&["userfaultfd"]);
 }
+
+#[test]
+fn a_tiny_hard_limit_is_not_blamed_on_the_machine() {
+    let doctor = pincache("doctor").env("PINCACHE_HARD_MAX_BYTES", "1k").ordinary_user(8 << 20);
+    assert_eq!(backend(&doctor.report(0), "mlock")["works"], true);
+}
