@@ -13,17 +13,7 @@ use crate::os::mappings;
 const HARMLESS_ENTRIES: usize = 256;
 /// Counting is slow when there are many mappings, so it is never done more often than this.
 const FEWEST_MISSES_BETWEEN_COUNTS: usize = 128;
-/// The program and other budgets take room too, so misses that may split never go uncounted for longer.
-const MOST_SPLITTING_MISSES_BETWEEN_COUNTS: usize = 2048;
 const FIRST_EVICTIONS: usize = 64;
-
-/// When the mappings are next counted.
-#[derive(Default)]
-pub(super) struct Schedule {
-    misses: usize,
-    interval: usize,
-    last_count: usize,
-}
 
 impl BudgetGuard<'_> {
     /// Each miss calls this.
@@ -43,13 +33,20 @@ impl BudgetGuard<'_> {
     fn count_mappings(&mut self) {
         let schedule = &mut self.state().mapping_counts;
         let (misses, last_count) = (mem::take(&mut schedule.misses), schedule.last_count);
-        // This holds while the lock is dropped, and after a count that fails.
-        schedule.interval = FEWEST_MISSES_BETWEEN_COUNTS;
+        // Other threads go on missing while the lock is dropped, and must not each start a count.
+        schedule.interval = schedule.interval.max(FEWEST_MISSES_BETWEEN_COUNTS);
         let (limit, count) = self.unlocked(|| (mappings::limit(), mappings::count()));
-        let Some(count) = count else { return };
+        let Some(count) = count else {
+            self.state().mapping_counts.interval = FEWEST_MISSES_BETWEEN_COUNTS;
+            return;
+        };
         let added_none = count.saturating_sub(last_count) < misses / 16;
-        let longest =
-            MOST_SPLITTING_MISSES_BETWEEN_COUNTS.max(if added_none { misses * 2 } else { 0 });
+        // The program and other budgets take room too, so misses that may split get only a little of it.
+        let longest = (limit / 32).max(FEWEST_MISSES_BETWEEN_COUNTS).max(if added_none {
+            misses * 2
+        } else {
+            0
+        });
 
         let count = self.evict_for_mappings(limit, count);
         let schedule = &mut self.state().mapping_counts;

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 
 use super::limits::Limits;
-use super::mappings::Schedule;
 use super::registry::Registry;
 use crate::entry::state::Lifetime;
 use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered};
@@ -34,6 +33,14 @@ enum Phase {
     Closing,
     /// Holds have outlived the cache. Whoever deregisters the last entry removes it.
     Orphaned,
+}
+
+/// When the process's mappings are next counted.
+#[derive(Default)]
+pub(super) struct Schedule {
+    pub(super) misses: usize,
+    pub(super) interval: usize,
+    pub(super) last_count: usize,
 }
 
 pub(crate) struct BudgetState {
