@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering::*
 use std::time::{Duration, Instant};
 use std::{process, ptr};
 
-use crate::entry::thread_id::in_callback;
 use crate::os::OwnPage;
-use crate::os::cancel::NoCancel;
+use crate::os::cancel::uncancelled;
 use crate::store::Store;
 use crate::sync::{poll, wait_until};
 
@@ -38,7 +37,7 @@ impl FlushRequests {
             // SAFETY: libc forgets the handlers if the library is unloaded, and the child's is
             // async-signal-safe.
             let error =
-                unsafe { libc::pthread_atfork(Some(flush_all), None, Some(forget_in_child)) };
+                unsafe { libc::pthread_atfork(Some(before_fork), None, Some(forget_in_child)) };
             CACHES.0.has_handler.store(error == 0, Relaxed);
         }
         with_list(|| false, |list| list.get_or_insert_default().push(self.clone()));
@@ -125,12 +124,13 @@ extern "C" fn forget_in_child() {
     CACHES.0.locked_in.store(0, Relaxed);
 }
 
-extern "C" fn flush_all() {
-    // The reaper would have to wait for the callback, if it is not this very thread.
-    if in_callback() {
-        return;
-    }
-    let (_no_cancel, began) = (NoCancel::new(), Instant::now());
+/// It must not allocate, since an allocator's own handler may have taken its lock.
+extern "C" fn before_fork() {
+    uncancelled(flush_all);
+}
+
+fn flush_all() {
+    let began = Instant::now();
     let is_late = || began.elapsed() > LONGEST_WAIT;
     // A signal handler that forks may have interrupted the lock's holder.
     with_list(is_late, |caches| {

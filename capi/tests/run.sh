@@ -68,6 +68,11 @@ build_loader() {
     compile "$here/loading.c" -ldl -o "$work/loading"
 }
 
+forks_after_dlopen() {
+    compile "$here/fork_after_dlopen.c" -ldl -o "$work/program"
+    timeout 60 "$work/program" "$prefix/lib/libpincache.so"
+}
+
 hits_while_a_library_loads() {
     compile -shared -fPIC -DPLUGIN "$here/loader_lock.c" -o "$work/constructor.so"
     compile -rdynamic "$here/loader_lock.c" "${shared[@]}" -ldl -o "$work/program"
@@ -104,6 +109,7 @@ done
 check "small stacks" build_and_run "$here/stacks.c" -DTLS_KIB=0 "${shared[@]}"
 check "small stacks, with much thread-local storage" build_and_run "$here/stacks.c" -DTLS_KIB=2048 "${shared[@]}"
 check "no hit takes the loader's lock" hits_while_a_library_loads
+check "a fork after dlopen allocates nothing" forks_after_dlopen
 check "CUDA, on a stand-in driver" cuda 1
 check "CUDA, with no GPU" cuda 0 -DINIT_STATUS=100
 check "the static library links into a plugin" build_loader

@@ -43,6 +43,14 @@ impl Drop for NoCancel {
     }
 }
 
+/// Runs `work`, which calls no user code, without cancellation. It is for fork handlers, which must not
+/// touch a thread-local: under `dlopen` a thread's first use of one calls `malloc`.
+pub(crate) fn uncancelled(work: impl FnOnce()) {
+    let before = swap_state(PTHREAD_CANCEL_DISABLE);
+    work();
+    swap_state(before);
+}
+
 fn swap_state(state: c_int) -> c_int {
     let mut previous = 0;
     // SAFETY: it writes only `previous`, and is no cancellation point.

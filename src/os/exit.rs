@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::time::{Duration, Instant};
 
 use super::OwnPage;
-use super::cancel::NoCancel;
+use super::cancel::uncancelled;
 use crate::sync::wait_until;
 
 const EXITING: u32 = 1;
@@ -62,9 +62,13 @@ pub(crate) fn has_begun() -> bool {
 extern "C" fn begin() {
     let calls = &STATE.0.calls;
     if calls.fetch_or(EXITING, Acquire) & EXITING == 0 {
-        let (_no_cancel, began) = (NoCancel::new(), Instant::now());
-        wait_until(|| calls.load(Acquire) == EXITING || began.elapsed() > PATIENCE);
+        wait_patiently(|| calls.load(Acquire) == EXITING);
     }
+}
+
+fn wait_patiently(done: impl Fn() -> bool) {
+    let began = Instant::now();
+    uncancelled(|| wait_until(|| done() || began.elapsed() > PATIENCE));
 }
 
 /// Puts a handler ahead of all that have been registered so far, unless a fork or another renewal is
@@ -94,8 +98,7 @@ pub(crate) fn renew_handler() {
 extern "C" fn before_fork() {
     let gate = &STATE.0.gate;
     if gate.fetch_add(ONE_FORK, Acquire) & RENEWING != 0 {
-        let (_no_cancel, began) = (NoCancel::new(), Instant::now());
-        wait_until(|| gate.load(Acquire) & RENEWING == 0 || began.elapsed() > PATIENCE);
+        wait_patiently(|| gate.load(Acquire) & RENEWING == 0);
     }
 }
 
