@@ -128,8 +128,7 @@ impl<K: Kernel> Observer<K> {
         let id = (&raw const flight).addr();
         // This comes before the report, or a miss in between could watch the mapping again and record
         // that, just before the watch ends.
-        let unwatched = flight.as_ref().and_then(|_| self.pause_watch(pages));
-        unwatched.inspect(|unwatched| _ = self.pages.remove(Fact::Watched, *unwatched));
+        let unwatched = flight.as_ref().and_then(|_| self.end_watch(pages));
         let was_hooked = self.pages.remove(Fact::Hooked, pages);
         self.report_unmapped(pages, Change::Imminent { call: id });
         let replaced = call();
@@ -146,6 +145,10 @@ impl<K: Kernel> Observer<K> {
     /// Its address may have been freed by a raw system call whose event is still on its way, so
     /// whatever is cached there goes now.
     pub fn mapped(&self, Fresh { pages, private, readable, placement }: Fresh) {
+        // An inline unmap leaves its marks behind, and a discard would renew a watch from them.
+        if private && self.status.has(USERFAULTFD) {
+            self.end_watch(pages);
+        }
         self.report_unmapped(pages, Change::Certain);
         self.pages.insert(Fact::Hooked, pages);
         self.pages.remove(Fact::Written, pages);

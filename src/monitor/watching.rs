@@ -45,9 +45,14 @@ impl<K: Kernel> Observer<K> {
                 Some(&|| {
                     // The mark comes first, so that a hook which the wait overlooks sees it. If that hook
                     // is quicker than this watch, its call waits for the reader.
+                    let was_marked = self.pages.any(Fact::Watched, region);
                     self.pages.insert(Fact::Watched, region);
                     poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
-                    self.watch(region)
+                    let watched = self.watch(region);
+                    if !watched && !was_marked {
+                        self.pages.remove(Fact::Watched, region);
+                    }
+                    watched
                 }),
             );
             if watched && region.end() == mapping.region.end() && mapping.kind == Kind::Private {
@@ -135,15 +140,18 @@ impl<K: Kernel> Observer<K> {
         let Some(_inside) = self.enter_hook().filter(|_| self.status.has(USERFAULTFD)) else {
             return;
         };
-        let is_split = |run: &Region| {
-            self.pages.any(Fact::Watched, *run) && !self.pages.all(Fact::Watched, *run)
+        // It may have grown since it was split.
+        let widen = |run: Region| {
+            let ends = [run.addr(), run.end() - 1].map(|addr| self.kernel.mapping_at(addr));
+            ends.iter().flatten().fold(run, |run, end| run.hull(end.region))
         };
-        let written = self.pages.runs(Fact::Written, Region::EVERYTHING);
-        for run in written.flat_map(|run| self.pages.runs(Fact::Hooked, run)).filter(is_split) {
-            if self.kernel.watch(run) {
-                self.pages.insert(Fact::Watched, run);
-            }
-        }
+        self.pages
+            .runs(Fact::Written, Region::EVERYTHING)
+            .flat_map(|run| self.pages.runs(Fact::Hooked, run))
+            .filter(|run| self.pages.any(Fact::Watched, *run))
+            .map(widen)
+            .filter(|whole| !self.pages.all(Fact::Watched, *whole))
+            .for_each(|whole| _ = self.watch(whole));
     }
 
     pub(super) fn expect_fresh_memory(&self) {
@@ -157,7 +165,7 @@ impl<K: Kernel> Observer<K> {
         if watched {
             self.pages.insert(Fact::Watched, pages);
         } else {
-            self.pages.remove(Fact::Watched, pages);
+            // Marks stay, since a part of the range may be watched from before.
             self.check_userfaultfd();
         }
         watched
@@ -176,6 +184,11 @@ impl<K: Kernel> Observer<K> {
             ours
         };
         self.pages.runs(Fact::Watched, pages).filter(pause).reduce(Region::hull)
+    }
+
+    /// As [`Self::pause_watch`], and takes the marks away.
+    pub(super) fn end_watch(&self, pages: Region) -> Option<Region> {
+        self.pause_watch(pages).inspect(|ended| _ = self.pages.remove(Fact::Watched, *ended))
     }
 
     /// Watches the marked pages again.

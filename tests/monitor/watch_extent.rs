@@ -92,10 +92,41 @@ fn move_away(memory: Region) {
 fn a_split_mapping_can_move_in_a_forked_child() {
     on_top_rung(|stage| {
         let cache = stage.build(Cache::builder(), Backend::counting());
+        for grown_by in [0, 16 * MIB] {
+            let mut block = Block::new(Source::Mmap, 128 * MIB);
+            block.resize(64 * MIB);
+            cache.warm(block.part(30 * MIB, 64));
+            block.resize(64 * MIB + grown_by);
+            assert!(watched_bytes(block.all()) <= 4 * MIB);
+            process::forked(|| move_away(block.all()));
+        }
+    });
+}
+
+#[test]
+fn a_new_mapping_inherits_no_watch_from_one_that_was_unmapped_inline() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let memory = Mapping::new(64 * MIB / page_size());
+        cache.warm(Region::new(memory.all().addr() + 30 * MIB, 64));
+        memory.unmap_inline(memory.all());
+        Route::Wrapper.map_anonymous(memory.all(), libc::MAP_FIXED_NOREPLACE).unwrap();
+        memory.discard(memory.all());
+        assert_eq!(watched_bytes(memory.all()), 0);
+    });
+}
+
+#[test]
+fn a_split_mapping_can_move_after_our_descriptor_was_closed() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
         let block = Block::new(Source::Mmap, 64 * MIB);
-        cache.warm(block.part(30 * MIB, 64));
-        assert!(watched_bytes(block.all()) <= 4 * MIB);
-        process::forked(|| move_away(block.all()));
+        [30, 32].into_iter().for_each(|mib| _ = cache.warm(block.part(mib * MIB, 64)));
+        // SAFETY: only the library has descriptors in this range.
+        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        move_away(block.all());
+        // Its addresses may have a new owner.
+        std::mem::forget(block);
     });
 }
 

@@ -51,7 +51,8 @@ impl Maps {
         self.program_data.get_or_init(|| program_data(os::page_size()));
         let file = open_maps().map_err(io::Error::from_raw_os_error)?;
         if self.query.get().is_none() && query(&file, 0).is_ok() {
-            self.query.adopt(file).map_err(io::Error::from_raw_os_error)?;
+            // Without it the text is read.
+            let _ = self.query.adopt(file);
         }
         Ok(())
     }

@@ -39,6 +39,8 @@ fn notice_patcher(process: &Process, mprotect: &Call) {
             } else {
                 // On the patcher's own thread, so it cannot be writing. After a failure the proof retries.
                 let _ = patch::mend(wrapper);
+                // Also now, or a new cache could find neither a patcher nor a doubt, and give up.
+                process.observer.doubt_hooks();
                 wrapper.turns.dismiss_patcher();
             }
         }
