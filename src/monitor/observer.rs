@@ -146,7 +146,8 @@ impl<K: Kernel> Observer<K> {
     /// whatever is cached there goes now.
     pub fn mapped(&self, Fresh { pages, private, readable, placement }: Fresh) {
         // An inline unmap leaves its marks behind, and a discard would renew a watch from them.
-        if private && self.status.has(USERFAULTFD) {
+        if private && self.status.has(USERFAULTFD) && self.pages.any(Fact::Watched, pages) {
+            let _flight = self.calls.enter(pages);
             self.end_watch(pages);
         }
         self.report_unmapped(pages, Change::Certain);

@@ -45,7 +45,7 @@ impl<K: Kernel> Observer<K> {
                 Some(&|| {
                     // The mark comes first, so that a hook which the wait overlooks sees it. If that hook
                     // is quicker than this watch, its call waits for the reader.
-                    let was_marked = self.pages.any(Fact::Watched, region);
+                    let was_marked = self.pages.all(Fact::Watched, region);
                     self.pages.insert(Fact::Watched, region);
                     poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
                     let watched = self.watch(region);
@@ -148,10 +148,10 @@ impl<K: Kernel> Observer<K> {
         self.pages
             .runs(Fact::Written, Region::EVERYTHING)
             .flat_map(|run| self.pages.runs(Fact::Hooked, run))
-            .filter(|run| self.pages.any(Fact::Watched, *run))
-            .map(widen)
-            .filter(|whole| !self.pages.all(Fact::Watched, *whole))
-            .for_each(|whole| _ = self.watch(whole));
+            .filter(|run| {
+                self.pages.any(Fact::Watched, *run) && !self.pages.all(Fact::Watched, *run)
+            })
+            .for_each(|run| _ = self.watch(widen(run)));
     }
 
     pub(super) fn expect_fresh_memory(&self) {
