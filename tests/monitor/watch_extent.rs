@@ -176,7 +176,8 @@ fn a_process_with_forty_thousand_mappings_still_gets_hits() {
         let count = memory.all().len() / pages(2);
         (0..count).for_each(|index| memory.unmap(memory.span(2 * index, 1)));
         let cache = stage.build(Cache::builder(), Backend::counting());
-        (0..1500).for_each(|index| _ = cache.warm(memory.span(2 * index + 1, 1)));
+        // Before Linux 6.11 each of these misses reads the list of mappings.
+        (0..scaled(1500).max(20)).for_each(|index| _ = cache.warm(memory.span(2 * index + 1, 1)));
     });
 }
 
