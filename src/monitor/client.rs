@@ -8,7 +8,7 @@ use super::listeners::{Lease, Listener, Subscription};
 use super::observer::Observer;
 use super::page_map::Fact;
 use super::rung::Rung;
-use super::status::{BRK_UNSEEN, DISCARDS_UNSEEN, HOOKS, READING, USERFAULTFD};
+use super::status::{BRK_UNSEEN, DISCARDS_UNSEEN, FORKS, HOOKS, READING, USERFAULTFD};
 use super::vma_cache::{Known, Source};
 use super::watch::{Coverage, Watch};
 use crate::Region;
@@ -24,13 +24,26 @@ pub(super) struct MonitorClient<K: 'static> {
     observer: &'static Observer<K>,
     /// The monitors that worked, of those asked for, when the cache was built.
     monitors: u64,
+    userfaultfd_suffices: bool,
     cache_shared_mappings: bool,
     reason: String,
     /// It is here until the subscription takes it over.
-    lease: Mutex<Option<Lease>>,
-    leased: Option<Weak<dyn Send + Sync>>,
+    unclaimed_lease: Mutex<Option<Lease>>,
+    /// Dead once the cache is closed.
+    lease: Option<Weak<dyn Send + Sync>>,
     /// The lowest and the highest address that [`Watch::distrust`] has been given without hooks.
     distrusted: (AtomicUsize, AtomicUsize),
+}
+
+/// What the ladder has found for one cache.
+#[derive(Default)]
+pub(super) struct Choice {
+    pub(super) hooks: bool,
+    pub(super) userfaultfd: bool,
+    /// It may be relied on without the hooks.
+    pub(super) userfaultfd_suffices: bool,
+    pub(super) reason: String,
+    pub(super) lease: Option<Lease>,
 }
 
 /// The monitors that a cache can rely on at one moment.
@@ -45,22 +58,19 @@ struct ActiveMonitors {
 impl<K: Kernel> MonitorClient<K> {
     pub(super) fn new(
         observer: &'static Observer<K>,
-        hooks: bool,
-        userfaultfd: bool,
+        Choice { hooks, userfaultfd, userfaultfd_suffices, reason, lease }: Choice,
         cache_shared_mappings: bool,
-        reason: String,
-        lease: Option<Lease>,
     ) -> Self {
         let monitors = (u64::from(hooks) * HOOKS) | (u64::from(userfaultfd) * USERFAULTFD);
         let distrusted = (AtomicUsize::new(usize::MAX), AtomicUsize::new(0));
-        let leased = lease.as_ref().map(Arc::downgrade);
         Self {
-            leased,
             observer,
             monitors,
             cache_shared_mappings,
             reason,
-            lease: Mutex::new(lease),
+            userfaultfd_suffices,
+            lease: lease.as_ref().map(Arc::downgrade),
+            unclaimed_lease: Mutex::new(lease),
             distrusted,
         }
     }
@@ -72,7 +82,7 @@ impl<K: Kernel> MonitorClient<K> {
 
     /// The monitors that work. Those of a closed cache may have stopped, which is no loss to report.
     fn reportable(&self) -> u64 {
-        if self.leased.as_ref().is_some_and(|lease| lease.strong_count() == 0) {
+        if self.lease.as_ref().is_some_and(|lease| lease.strong_count() == 0) {
             return self.monitors;
         }
         self.observer.check_userfaultfd();
@@ -86,8 +96,7 @@ impl<K: Kernel> MonitorClient<K> {
         ActiveMonitors {
             hooks,
             brk: hooks && !brk_unseen,
-            userfaultfd: working & USERFAULTFD != 0
-                && (hooks || self.observer.kernel.counts_events()),
+            userfaultfd: working & USERFAULTFD != 0 && (hooks || self.userfaultfd_suffices),
         }
     }
 
@@ -179,13 +188,16 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             return None;
         }
         let mut subscription = self.observer.listeners.subscribe(listener);
-        subscription.lease = self.lease.lock().unwrap_or_else(PoisonError::into_inner).take();
+        subscription.lease =
+            self.unclaimed_lease.lock().unwrap_or_else(PoisonError::into_inner).take();
         Some(subscription)
     }
 
     fn catch_up(&self, pages: Region) -> bool {
         let active = self.active();
-        if !active.userfaultfd {
+        if self.observer.status.has(FORKS) {
+            return false;
+        } else if !active.userfaultfd {
             return active.hooks;
         }
         // Before the page map is read, since the reader changes it.

@@ -4,7 +4,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-use super::status::{ALIVE, Status, UNPROVEN};
+use super::status::{ALIVE, FORKS, Status, UNPROVEN};
 
 /// The first bytes of two hooked functions, and their sum when the hooks were last proven. Another
 /// library that takes either function over changes them.
@@ -52,7 +52,7 @@ impl FastPathCheck {
 
     /// Also needs the status to have all of `set` and none of `clear`, and libc to be as proven.
     pub(super) fn requiring(self, set: u64, clear: u64, canary: PatchCanary) -> Self {
-        let mask = self.mask | set | clear | UNPROVEN;
+        let mask = self.mask | set | clear | UNPROVEN | FORKS;
         Self { mask, expected: self.expected | set, canary, ..self }
     }
 

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::client::MonitorClient;
+use super::client::{Choice, MonitorClient};
 use super::fast_path::FastPathCheck;
 use super::kernel::Kernel;
 use super::observer::Observer;
 use super::page_map::Fact;
 use super::rung::{Monitor, Rung};
-use super::status::{HOOKS, Status, USERFAULTFD};
+use super::status::{FORK_COPIES, HOOKS, Status, USERFAULTFD};
 use super::watch::{External, Watch};
 use crate::{Error, Region};
 
@@ -27,7 +27,7 @@ pub(crate) fn attach(_: Monitor, _: bool) -> Result<Arc<dyn Watch>, Error> {
 /// A process on `kernel` in which both monitors work, and `hooked` was mapped through libc.
 pub fn observer<K: Kernel>(kernel: K, hooked: Region) -> &'static Observer<K> {
     let status = leak(Status::alive());
-    status.set(HOOKS | USERFAULTFD);
+    status.set(HOOKS | USERFAULTFD | FORK_COPIES);
     let observer = leak(Observer::new(kernel, status));
     observer.pages.insert(Fact::Hooked, hooked);
     observer.admit_hooks();
@@ -42,5 +42,6 @@ pub fn lose_hooks<K: Kernel>(observer: &Observer<K>) {
 pub(crate) fn client<K: Kernel>(observer: &'static Observer<K>, rung: Rung) -> Arc<dyn Watch> {
     let hooks = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Hooks);
     let userfaultfd = matches!(rung, Rung::HooksAndUserfaultfd | Rung::Userfaultfd);
-    Arc::new(MonitorClient::new(observer, hooks, userfaultfd, false, String::new(), None))
+    let choice = Choice { hooks, userfaultfd, userfaultfd_suffices: true, ..Choice::default() };
+    Arc::new(MonitorClient::new(observer, choice, false))
 }

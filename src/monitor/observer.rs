@@ -6,7 +6,7 @@ use super::in_flight::CallsInFlight;
 use super::kernel::{Event, Kernel};
 use super::listeners::{Change, Listeners};
 use super::page_map::{Fact, PageMap};
-use super::status::{Status, USERFAULTFD};
+use super::status::{FORK_COPIES, MPROTECT_COPIES, Status, USERFAULTFD};
 use super::vma_cache::VmaCache;
 use crate::Region;
 use crate::sync::{Acquire, AtomicUsize, Counter, Relaxed, Release, poll, size};
@@ -158,6 +158,29 @@ impl<K: Kernel> Observer<K> {
             if readable {
                 self.vmas.recent.add(pages, watched);
             }
+        }
+    }
+
+    /// A hooked call has changed the protection of `pages`, or may have.
+    pub fn protected(&self, pages: Region) {
+        if self.status.has(MPROTECT_COPIES) {
+            self.listeners.notify(pages, Change::Possible);
+        }
+    }
+
+    /// Any thread's write after the fork may go to a copy of a pinned page, and that thread knows nothing
+    /// of the fork. So until [`Self::end_fork`] no request uses the cache.
+    pub fn begin_fork(&self) {
+        if self.status.has(FORK_COPIES) {
+            self.status.count_fork();
+        }
+    }
+
+    /// For the parent.
+    pub fn end_fork(&self) {
+        if self.status.has(FORK_COPIES) {
+            self.listeners.notify(Region::EVERYTHING, Change::Possible);
+            self.status.uncount_fork();
         }
     }
 

@@ -12,12 +12,19 @@ pub(super) const USERFAULTFD: u64 = 1 << 2;
 pub(super) const BRK_UNSEEN: u64 = 1 << 3;
 /// The program's runtime discards inline even what it has mapped through libc.
 pub(super) const DISCARDS_UNSEEN: u64 = 1 << 4;
+/// After an `mprotect`, the kernel may answer a write to a pinned page with a copy.
+pub(super) const MPROTECT_COPIES: u64 = 1 << 5;
+/// It may do so after a `fork`.
+pub(super) const FORK_COPIES: u64 = 1 << 6;
 /// libc's code may have changed since the hooks were last proven.
 pub(super) const UNPROVEN: u64 = 1 << 14;
 /// A thread is proving them. It alone changes `HOOKS` and `BRK_UNSEEN`.
 pub(super) const PROVING: u64 = 1 << 15;
+/// The number of forks under way, on a kernel with `FORK_COPIES`.
+pub(super) const FORKS: u64 = 0xFFFF * ONE_FORK;
+const ONE_FORK: u64 = 1 << 16;
 /// The reader's flag: the lowest bit of a count that goes up before each read and after its handling.
-pub(super) const READING: u64 = 1 << 16;
+pub(super) const READING: u64 = 1 << 32;
 
 #[repr(transparent)]
 pub(crate) struct Status(AtomicU64);
@@ -49,6 +56,16 @@ impl Status {
 
     pub(super) fn clear(&self, flags: u64) {
         self.0.fetch_and(!flags, AcqRel);
+    }
+
+    pub(super) fn count_fork(&self) {
+        self.0.fetch_add(ONE_FORK, AcqRel);
+    }
+
+    /// It saturates, for a fork that began before the kernel was probed.
+    pub(super) fn uncount_fork(&self) {
+        let less = |status| (status & FORKS != 0).then(|| status - ONE_FORK);
+        let _ = self.0.fetch_update(AcqRel, Acquire, less);
     }
 
     /// The kernel lets `munmap` return as soon as its event is *read*, so the flag goes up before that.

@@ -43,8 +43,8 @@ impl Drop for NoCancel {
     }
 }
 
-/// Runs `work`, which calls no user code, without cancellation. It is for fork handlers, which must not
-/// touch a thread-local: under `dlopen` a thread's first use of one calls `malloc`.
+/// Runs `work`, which does not yield to coroutines, without cancellation. Fork handlers need this, since they
+/// must not touch a thread-local: under `dlopen` a thread's first use of one calls `malloc`.
 pub(crate) fn uncancelled(work: impl FnOnce()) {
     let before = swap_state(PTHREAD_CANCEL_DISABLE);
     work();

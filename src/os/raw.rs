@@ -2,7 +2,7 @@
 //!
 //! Async-signal-safe, all of it.
 
-use std::ffi::c_long;
+use std::ffi::{CStr, c_long};
 
 /// Makes a system call, and returns what the kernel did: a value, or a negated `errno`.
 ///
@@ -69,6 +69,13 @@ pub(crate) unsafe fn call<const N: usize>(number: c_long, given: [usize; N]) -> 
 pub(crate) struct Fd(pub(crate) usize);
 
 impl Fd {
+    pub(crate) fn open(path: &CStr, access: i32) -> Result<Self, i32> {
+        let flags = (access | libc::O_CLOEXEC) as usize;
+        let args = [libc::AT_FDCWD as usize, path.as_ptr().expose_provenance(), flags];
+        // SAFETY: the kernel only reads the path.
+        unsafe { call(libc::SYS_openat, args) }.map(Self)
+    }
+
     /// # Safety
     /// `request` takes a pointer to a `T`, and touches no memory but what that describes.
     pub(crate) unsafe fn ioctl<T>(&self, request: usize, argument: &mut T) -> Result<usize, i32> {

@@ -194,3 +194,20 @@ fn two_lookups_that_notice_a_patch_at_once_both_find_nothing() {
         });
     }
 }
+
+/// On an older kernel the first write after a fork goes to a copy of the pinned page.
+#[test]
+fn a_thread_that_writes_during_a_fork_gets_no_key_of_the_old_page() {
+    check_large(|| {
+        let world = World::on(Rung::Hooks);
+        world.warm(0..1);
+        let fork = |world: &World| {
+            world.observer().begin_fork();
+            world.memory.swap(0..1);
+            world.note_replaced(0..1);
+            world.observer().end_fork();
+        };
+        world.race(|world| world.touch(0..1), fork);
+        world.finish(0..1);
+    });
+}

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::process::Process;
 use super::{hooks, reader, self_test};
 use crate::error::Cause;
-use crate::monitor::client::MonitorClient;
+use crate::monitor::client::{Choice, MonitorClient};
 use crate::monitor::fast_path::FastPathCheck;
 use crate::monitor::kernel::Kernel;
-use crate::monitor::status::USERFAULTFD;
+use crate::monitor::status::{MPROTECT_COPIES, USERFAULTFD};
 use crate::monitor::watch::{External, Watch};
 use crate::{Error, Monitor};
 
@@ -32,13 +32,26 @@ pub(crate) fn attach(
     let hooks = (monitor != Monitor::Userfaultfd).then(|| start(start_hooks));
     let works = |result: &Option<Result<(), String>>| matches!(result, Some(Ok(())));
     let mut userfaultfd = (monitor != Monitor::Hooks).then(|| start(start_userfaultfd));
-    if works(&userfaultfd) && !works(&hooks) && !process.observer.kernel.counts_events() {
-        userfaultfd = Some(Err("without hooks it needs Linux 5.15".into()));
+    let mprotect_copies = process.observer.status.has(MPROTECT_COPIES);
+    let need_for_hooks = if !process.observer.kernel.counts_events() {
+        Some("without hooks it needs a kernel that counts outstanding events, as Linux 5.15 does")
+    } else if mprotect_copies && monitor == Monitor::Auto {
+        Some("only hooks see mprotect, after which this kernel copies pinned pages")
+    } else {
+        None
+    };
+    if let Some(why) = need_for_hooks.filter(|_| works(&userfaultfd) && !works(&hooks)) {
+        userfaultfd = Some(Err(why.into()));
     }
 
     let reason = match (&hooks, &userfaultfd) {
         (Some(Err(why)), None) | (None, Some(Err(why))) => {
             return Err(Cause::Monitor(monitor.to_string(), why.clone()).into());
+        }
+        (None, _) if mprotect_copies => {
+            "monitor=userfaultfd was asked for, and passed its self-test; \
+            it does not see mprotect, after which this kernel copies pinned pages"
+                .to_owned()
         }
         (None, _) => "monitor=userfaultfd was asked for, and passed its self-test".to_owned(),
         (_, None) => {
@@ -61,14 +74,10 @@ pub(crate) fn attach(
         }
     };
     let (hooks, userfaultfd) = (works(&hooks), works(&userfaultfd));
-    Ok(Arc::new(MonitorClient::new(
-        &process.observer,
-        hooks,
-        userfaultfd,
-        cache_shared_mappings,
-        reason,
-        lease.ok().filter(|_| hooks || userfaultfd).map(|lease| Arc::new(lease) as _),
-    )))
+    let lease = lease.ok().filter(|_| hooks || userfaultfd).map(|lease| Arc::new(lease) as _);
+    let userfaultfd_suffices = need_for_hooks.is_none();
+    let choice = Choice { hooks, userfaultfd, userfaultfd_suffices, reason, lease };
+    Ok(Arc::new(MonitorClient::new(&process.observer, choice, cache_shared_mappings)))
 }
 
 fn start_hooks(process: &'static Process) -> Result<(), String> {

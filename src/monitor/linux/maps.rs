@@ -76,10 +76,7 @@ impl Maps {
 }
 
 fn open_maps() -> Result<Fd, i32> {
-    let path = c"/proc/self/maps".as_ptr().expose_provenance();
-    let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
-    // SAFETY: the path is a C string.
-    unsafe { raw::call(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags]) }.map(Fd)
+    Fd::open(c"/proc/self/maps", libc::O_RDONLY)
 }
 
 fn query(file: &Fd, addr: usize) -> Result<Area, i32> {

@@ -4,6 +4,7 @@ mod checked_fd;
 mod hooks;
 pub(super) mod ladder;
 mod maps;
+mod pinned_pages;
 mod process;
 mod reader;
 mod self_test;

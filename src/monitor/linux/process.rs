@@ -66,7 +66,11 @@ impl Process {
             if inherited.is_null() {
                 // SAFETY: the handlers are async-signal-safe. If they cannot be added, the wipe remains.
                 unsafe {
-                    libc::pthread_atfork(Some(prepare_for_fork), None, Some(disown_in_child))
+                    libc::pthread_atfork(
+                        Some(prepare_for_fork),
+                        Some(resume_in_parent),
+                        Some(disown_in_child),
+                    )
                 };
             }
             // If another thread came first, a few pages are lost.
@@ -107,6 +111,14 @@ fn status_that_fork_wipes() -> io::Result<&'static Status> {
 extern "C" fn prepare_for_fork() {
     if let Some(process) = Process::current() {
         process.observer.join_split_mappings();
+        process.observer.begin_fork();
+    }
+}
+
+/// Async-signal-safe.
+extern "C" fn resume_in_parent() {
+    if let Some(process) = Process::current() {
+        process.observer.end_fork();
     }
 }
 

@@ -77,13 +77,17 @@ fn await_event(number: usize, isolated: bool) {
 /// False means that the descriptor can no longer be read.
 fn read_once(observer: &Observer<Linux>) -> bool {
     let userfaultfd = &observer.kernel.userfaultfd;
-    if !userfaultfd.has_shown_unread_event.load(Relaxed) {
-        let shown = userfaultfd.has_unread_event() == Some(true);
-        userfaultfd.has_shown_unread_event.store(shown, Relaxed);
-    }
+    let announced =
+        userfaultfd.is_under_test.load(Relaxed) && userfaultfd.has_unread_event() == Some(true);
     let mut readable = true;
-    observer
-        .read_events(|| userfaultfd.read().inspect_err(|_| readable = false).into_iter().flatten());
+    observer.read_events(|| {
+        let events = userfaultfd.read().inspect_err(|_| readable = false);
+        let mut events = events.into_iter().flatten().peekable();
+        if announced && events.peek().is_some() {
+            userfaultfd.announced_reads.fetch_add(1, Relaxed);
+        }
+        events
+    });
     readable
 }
 

@@ -6,8 +6,8 @@ use std::ffi::CStr;
 use std::hint::black_box;
 use std::sync::{MutexGuard, PoisonError};
 
-use super::maps;
 use super::process::{Process, Session};
+use super::{maps, pinned_pages};
 use crate::Region;
 use crate::monitor::kernel::{Kernel, Kind};
 use crate::monitor::page_map::Fact;
@@ -40,6 +40,7 @@ impl Process {
                 .maps
                 .open()
                 .map_err(|error| format!("cannot open /proc/self/maps: {error}"))?;
+            observer.status.set(pinned_pages::probe());
             observer.pages.provide(reserve_pool);
             observer.admit_hooks();
         }

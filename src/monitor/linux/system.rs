@@ -1,5 +1,7 @@
 //! The [`Kernel`] that is really there.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::maps::Maps;
 use super::userfaultfd::Userfaultfd;
 use crate::Region;
@@ -102,6 +104,6 @@ impl Kernel for Linux {
     }
 
     fn counts_events(&self) -> bool {
-        self.userfaultfd.counts_events()
+        self.userfaultfd.counts_events.load(Relaxed)
     }
 }

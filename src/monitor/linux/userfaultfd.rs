@@ -49,13 +49,14 @@ fn range(pages: Region) -> uffdio_range {
 #[derive(Default)]
 pub(super) struct Userfaultfd {
     pub(super) fd: CheckedFd,
-    counts_events: AtomicBool,
+    pub(super) counts_events: AtomicBool,
     /// A watched page of our own. Discarding it wakes the reader, which needs no descriptor.
     bell: AtomicUsize,
     dismissed: AtomicBool,
     stopped: AtomicBool,
-    /// For the self-test: [`Self::has_unread_event`] was true when an event was there to be read.
-    pub(super) has_shown_unread_event: AtomicBool,
+    /// While this is set, the reader counts the reads before which [`Self::has_unread_event`] was true.
+    pub(super) is_under_test: AtomicBool,
+    pub(super) announced_reads: AtomicUsize,
 }
 
 impl Userfaultfd {
@@ -67,8 +68,6 @@ impl Userfaultfd {
             .and_then(|fd| self.fd.adopt(fd))
             .and_then(|()| self.hang_bell().inspect_err(|_| self.fd.close()))
             .map_err(io::Error::from_raw_os_error)?;
-        // Before Linux 5.15 the kernel kept a flag for outstanding events, which reading any one cleared.
-        self.counts_events.store(os::kernel_version().is_some_and(|it| it >= (5, 15)), Relaxed);
         self.dismissed.store(false, Relaxed);
         self.stopped.store(false, Relaxed);
         Ok(())
@@ -90,10 +89,6 @@ impl Userfaultfd {
 
     pub(super) fn bell(&self) -> Region {
         Region::new(self.bell.load(Relaxed), os::page_size())
-    }
-
-    pub(super) fn counts_events(&self) -> bool {
-        self.counts_events.load(Relaxed)
     }
 
     pub(super) fn is_stopped(&self) -> bool {

@@ -31,6 +31,11 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
     (c"remap_file_pages", libc::SYS_remap_file_pages),
 ];
 
+/// These replace no page, but on older kernels they part a page from its pin. `mprotect` also gives a
+/// patcher away.
+pub(super) const PROTECTING: [(&std::ffi::CStr, c_long); 2] =
+    [(c"mprotect", libc::SYS_mprotect), (c"pkey_mprotect", libc::SYS_pkey_mprotect)];
+
 /// How many mappings `shmdt` is assumed to pass over, at most, before it finds its segment.
 const SEGMENT_SEARCH: usize = 16;
 const MOVE_RETRIES: usize = 3;
@@ -57,10 +62,7 @@ impl Call {
     }
 }
 
-pub(super) extern "C" fn dispatch(call: &Call) -> usize {
-    let Some(process) = Process::current() else {
-        return call.run();
-    };
+pub(super) fn dispatch(process: &'static Process, call: &Call) -> usize {
     let Some(_inside) = process.observer.enter_hook() else {
         return call.run();
     };
@@ -81,6 +83,12 @@ pub(super) extern "C" fn dispatch(call: &Call) -> usize {
         libc::SYS_brk => hook.brk(),
         libc::SYS_shmat => hook.shmat(),
         libc::SYS_shmdt => hook.unmapping(hook.segment_at(first), || call.run()),
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect => {
+            // A failure may have changed a part of the range.
+            let result = call.run();
+            hook.pages(first, second).inspect(|pages| process.observer.protected(*pages));
+            result
+        }
         _ => call.run(),
     }
 }

@@ -6,6 +6,7 @@ use std::ffi::c_long;
 
 use super::calls::{Call, dispatch};
 use super::{patch, probe, wrapper};
+use crate::Region;
 use crate::monitor::linux::process::Process;
 use crate::os::raw;
 
@@ -16,7 +17,7 @@ pub(super) extern "C" fn enter(call: &Call) -> usize {
     if let Some(result) = probe::answer(call) {
         return result;
     }
-    let result = dispatch(call);
+    let result = dispatch(process, call);
     if c_long::from(call.number as i32) == libc::SYS_mprotect && raw::decode(result).is_ok() {
         notice_patcher(process, call);
     }
@@ -27,12 +28,10 @@ pub(super) extern "C" fn enter(call: &Call) -> usize {
 /// has restored the code and patched it again, although the calls in between went round us.
 fn notice_patcher(process: &Process, mprotect: &Call) {
     let [addr, len, protection, ..] = mprotect.args;
-    let end = addr.saturating_add(len).saturating_add(process.page_size - 1);
-    let end = end & !(process.page_size - 1);
+    let Some(pages) = Region::new(addr, len).whole_pages(process.page_size) else { return };
     let mut noticed = false;
     for wrapper in wrapper::all() {
-        let code = wrapper.function.code;
-        if addr < code.end() && code.addr() < end {
+        if wrapper.function.code.overlaps(pages) {
             noticed = true;
             if protection as i32 & libc::PROT_WRITE != 0 {
                 wrapper.turns.admit_patcher();

@@ -3,8 +3,10 @@
 use std::ffi::{CStr, c_long, c_void};
 use std::{mem, ptr};
 
-use super::calls::HOOKED;
+use super::calls::{HOOKED, PROTECTING};
 use crate::Region;
+use crate::monitor::linux::process::Process;
+use crate::monitor::status::MPROTECT_COPIES;
 use crate::os::raw::{self, Fd};
 
 const RTLD_DL_SYMENT: i32 = 1;
@@ -25,10 +27,9 @@ pub(super) struct Function {
     original: Vec<u8>,
 }
 
-/// The calls that reach the hooks. `mprotect` is among them because it gives a patcher away.
+/// The calls that reach the hooks.
 pub(super) fn intercepted() -> impl Iterator<Item = (&'static CStr, c_long)> {
-    let extra = Some((c"mprotect", libc::SYS_mprotect)).filter(|extra| !HOOKED.contains(extra));
-    HOOKED.into_iter().chain(extra)
+    HOOKED.into_iter().chain(PROTECTING)
 }
 
 /// A function and whatever padding it may have on either side.
@@ -59,9 +60,13 @@ impl Function {
 
     /// Whether a call that goes round this function's hook could replace any page.
     pub(super) fn is_essential(&self) -> bool {
-        self.number.is_none_or(|number| {
-            number != libc::SYS_brk && HOOKED.iter().any(|&(_, hooked)| hooked == number)
-        })
+        match self.number {
+            Some(libc::SYS_brk) => false,
+            Some(libc::SYS_mprotect | libc::SYS_pkey_mprotect) => {
+                Process::current().is_some_and(|it| it.observer.status.has(MPROTECT_COPIES))
+            }
+            _ => true,
+        }
     }
 }
 
@@ -99,8 +104,10 @@ pub(super) fn locate() -> Result<Vec<Function>, String> {
     let wanted = intercepted().map(|(name, number)| (name, Some(number)));
     wanted
         .chain([(c"syscall", None)])
-        .map(|(name, number)| {
-            find(libc, name, number).ok_or_else(|| format!("libc has no function {name:?}"))
+        .filter_map(|(name, number)| match find(libc, name, number) {
+            // It came with glibc 2.27.
+            None if number == Some(libc::SYS_pkey_mprotect) => None,
+            found => Some(found.ok_or_else(|| format!("libc has no function {name:?}"))),
         })
         .collect()
 }
@@ -132,7 +139,7 @@ fn find(libc: *mut c_void, name: &'static CStr, number: Option<c_long>) -> Optio
 unsafe fn read_file(library: &libc::Dl_info, text: Region) -> Option<Vec<u8>> {
     let base = library.dli_fbase.expose_provenance();
     // SAFETY: the name is a C string.
-    let file = open(unsafe { CStr::from_ptr(library.dli_fname) }, libc::O_RDONLY).ok()?;
+    let file = Fd::open(unsafe { CStr::from_ptr(library.dli_fname) }, libc::O_RDONLY).ok()?;
     let read = |region: Region| {
         let mut bytes = vec![0; region.len()];
         let args = [file.0, raw::address_of(&mut bytes[..]), region.len(), region.addr() - base];
@@ -142,12 +149,4 @@ unsafe fn read_file(library: &libc::Dl_info, text: Region) -> Option<Vec<u8>> {
     let identity = Region::new(base, IDENTITY_LEN);
     // SAFETY: a library's first page is mapped.
     read(identity)?.into_iter().eq(unsafe { bytes_in(identity) }).then(|| read(text))?
-}
-
-/// Unlike libc's, this `open` is no cancellation point. Async-signal-safe.
-pub(super) fn open(path: &CStr, access: i32) -> Result<Fd, i32> {
-    let flags = (access | libc::O_CLOEXEC) as usize;
-    let args = [libc::AT_FDCWD as usize, path.as_ptr().expose_provenance(), flags];
-    // SAFETY: the kernel only reads the path.
-    unsafe { raw::call(libc::SYS_openat, args) }.map(Fd)
 }

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
 use super::arch;
-use super::function::{Function, open, with_padding};
+use super::function::{Function, with_padding};
 use super::wrapper::{self, Edit, Wrapper};
 use crate::os::raw::{self, Fd};
 use crate::{Region, os};
@@ -90,7 +90,7 @@ fn is_taken(wrapper: &Wrapper) -> bool {
 /// certain to be atomic, but nor was the one that has just restored these bytes.
 pub(super) fn mend(wrapper: &Wrapper) -> Result<(), i32> {
     for Edit { addr, bytes } in wrapper.missing_jumps() {
-        let memory = open(c"/proc/self/mem", libc::O_WRONLY)?;
+        let memory = Fd::open(c"/proc/self/mem", libc::O_WRONLY)?;
         let args = [memory.0, bytes.as_ptr().expose_provenance(), bytes.len(), *addr];
         // SAFETY: the site has its original instruction, and its relay and stub are in place.
         unsafe { raw::call(libc::SYS_pwrite64, args) }?;
@@ -104,7 +104,7 @@ struct PatchLock(Fd);
 
 impl PatchLock {
     fn take() -> Result<Self, i32> {
-        let lock = Self(open(c"/proc/self/maps", libc::O_RDONLY)?);
+        let lock = Self(Fd::open(c"/proc/self/maps", libc::O_RDONLY)?);
         loop {
             match lock.flock(libc::LOCK_EX) {
                 Err(libc::EINTR) => {}

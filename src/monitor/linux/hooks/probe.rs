@@ -3,25 +3,21 @@
 //! Its arguments name no memory, so other libraries' hooks on the way have nothing to report. Ours
 //! answers it without the kernel.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::c_long;
 use std::mem;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 
 use nix::errno::Errno;
 
 use super::calls::Call;
+use crate::os::cancel::uncancelled;
 
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
 /// No system call has this number.
 const ARRIVED: c_long = -1;
 
 /// The thread that is making a test call, or zero. Only that thread uses `AWAITED`.
 static PROBER: AtomicUsize = AtomicUsize::new(0);
 static AWAITED: AtomicI64 = AtomicI64::new(ARRIVED);
-
-unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-}
 
 fn arguments(number: c_long) -> [usize; 3] {
     match number {
@@ -56,10 +52,7 @@ pub(super) unsafe fn arrives(function: usize, number: Option<c_long>) -> bool {
     unsafe {
         let function: unsafe extern "C" fn(usize, ...) -> usize = mem::transmute(function);
         // Another library's hook may read a file, which is a cancellation point.
-        let mut cancellable = 0;
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut cancellable);
-        function(a, b, c, 0_usize, 0_usize, 0_usize, 0_usize);
-        pthread_setcancelstate(cancellable, &raw mut cancellable);
+        uncancelled(|| _ = function(a, b, c, 0_usize, 0_usize, 0_usize, 0_usize));
     }
     PROBER.store(0, Relaxed);
     Errno::set_raw(errno);
