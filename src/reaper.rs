@@ -69,6 +69,7 @@ fn run(engine: &Engine, flushes: &FlushRequests) {
         if !doorbell.answer(linger) {
             return;
         }
+        engine.watch.maintain();
         with_budget(engine, |state| state.collect(&engine.store));
         flushes.serve(|| {
             if let Some(mut budget) = engine.budget.lock_as_reaper() {

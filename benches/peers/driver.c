@@ -24,6 +24,7 @@ enum {
     TIGHT_LIMIT = 1024,
 };
 #define CHURN_LEN (16 * PAGE)
+#define PURGE_DISTANCE (16 * MIB)
 
 atomic_long registrations, deregistrations;
 
@@ -219,6 +220,18 @@ static void map_use_unmap(int thread, long operations)
     }
 }
 
+static void map_use_twice_unmap(int thread, long operations)
+{
+    (void)thread;
+    for (requests += operations; operations > 0; operations--) {
+        char *addr = map(NULL, CHURN_LEN);
+        use(addr, CHURN_LEN);
+        if (CACHES)
+            use(addr, CHURN_LEN);
+        munmap(addr, CHURN_LEN);
+    }
+}
+
 static void map_unmap(int thread, long operations)
 {
     (void)thread;
@@ -235,13 +248,35 @@ static struct result churn(const struct workload *workload)
     /* The address is the same each time, so a cache that missed an unmap would register too little. */
     expect_registrations(before + requests);
     if (CACHES) {
-        /* And one that had given up caching would register these twice more. */
+        /* And one that had given up caching for good would register these again. */
         char *addr = map(NULL, CHURN_LEN);
         use(addr, CHURN_LEN);
         use(addr, CHURN_LEN);
+        before = registrations;
+        use(addr, CHURN_LEN);
         use_grid();
-        expect_registrations(before + requests + 1);
+        expect_registrations(before);
     }
+    return result;
+}
+
+static void discard(int thread, long operations)
+{
+    (void)thread;
+    while (operations-- > 0)
+        if (madvise(grid.base + PURGE_DISTANCE, CHURN_LEN, MADV_DONTNEED) != 0)
+            fail("madvise failed");
+}
+
+/* An allocator's purge of pages that were once cached, in a mapping that still has an entry. */
+static struct result purge(const struct workload *workload)
+{
+    grid = (struct grid){map(NULL, 4 * PURGE_DISTANCE), 1, PAGE, PAGE};
+    use_grid();
+    use(grid.base + PURGE_DISTANCE, CHURN_LEN);
+    struct result result = time_best(workload->batch, MAP_BATCH);
+    use_grid();
+    expect_registrations(CACHES ? 2 : 3);
     return result;
 }
 
@@ -334,6 +369,8 @@ static const struct workload workloads[] = {
     {"memory-page", grid_memory, .regions = 100000, .len = PAGE},
     {"memory-large", grid_memory, .regions = 10000, .len = MIB},
     {"churn", churn, map_use_unmap, .regions = 1},
+    {"churn-twice", churn, map_use_twice_unmap, .regions = 1},
+    {"purge", purge, discard, .regions = 1},
     {"unrelated", churn, map_unmap, .regions = 100000},
     {"scattered", scattered, .regions = LENGTH(table)},
     {"mixed", mixed, .regions = 1024},

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use loom::sync::atomic::AtomicU32;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use pincache::Region;
-use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof, Room};
+use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof};
 
 const BASE: usize = 0x2_0000;
 const PAGE: usize = 4096;
@@ -199,10 +199,6 @@ impl Kernel for Memory {
 
     fn has_hole(&self, pages: Region) -> bool {
         self.pin(pages_of(pages)).is_none()
-    }
-
-    fn room_for_mappings(&self) -> Room {
-        Room::Ample
     }
 
     fn write_to(&self, _: usize) -> bool {

@@ -64,7 +64,7 @@ impl Engine {
             Effort::TryOnce => Err(Error::from(Cause::Uncacheable(wanted.asked))),
         };
         let mut lifetime = match self.watch_pages(budget, new, wanted) {
-            Coverage::Watched => wanted.lifetime,
+            Coverage::Watched | Coverage::WatchedLate => wanted.lifetime,
             Coverage::Unwatchable => settle_for(Lifetime::Private)?,
             Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
         };
@@ -118,7 +118,9 @@ impl Engine {
         }
         let coverage =
             self.watch.lookup(pages).unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages)));
-        if self.watch.needs_catch_up(new.entry().region()) {
+        let whole = new.entry().region();
+        if (coverage == Coverage::WatchedLate || whole != pages) && self.watch.needs_catch_up(whole)
+        {
             new.entry().state.set_unhooked();
         }
         coverage

@@ -13,6 +13,7 @@ impl Engine {
         self.budget.lock().map_or(0, |mut budget| {
             let count = step(budget.state());
             budget.drain();
+            budget.unlocked(|| self.watch.maintain());
             count
         })
     }

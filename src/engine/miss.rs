@@ -13,6 +13,10 @@ use crate::os::exit;
 use crate::store::hold::Hold;
 use crate::{Access, Error, Mode, Region};
 
+/// After this many entries in a row have died without a hit, a new mapping's first request is not cached.
+/// A wrong guess ends that and costs one hit, so it costs less than one in a hundred requests.
+const THROWAWAY_STREAK: u64 = 128;
+
 /// What the tree has around a request.
 #[derive(Default)]
 struct Survey<'s> {
@@ -39,6 +43,7 @@ impl Engine {
         let lifetime = match mode {
             Mode::Bypass => Lifetime::Private,
             _ if !monitored && descriptor.identity.is_none() => Lifetime::Private,
+            Mode::Cached if self.is_throwaway(descriptor) => Lifetime::Private,
             Mode::Cached if self.policy.leave_pinned => Lifetime::Cached,
             _ => Lifetime::Transient,
         };
@@ -77,6 +82,20 @@ impl Engine {
             budget.unlocked(exit::renew_handler);
         }
         new.map(Hold::from).inspect_err(|_| self.store.counters.failures.bump())
+    }
+
+    /// Whether the program is likely to unmap this memory after one use, so that watching it would be a
+    /// waste.
+    fn is_throwaway(&self, descriptor: Descriptor) -> bool {
+        let streak = &self.store.unused_deaths;
+        if streak.get() < THROWAWAY_STREAK || descriptor.identity.is_some() {
+            return false;
+        }
+        let is_first = self.watch.is_first_request(descriptor.region);
+        if is_first == Some(false) {
+            streak.set(0);
+        }
+        is_first == Some(true)
     }
 
     /// Clears away the dead, and waits for this request's turn.

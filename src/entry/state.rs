@@ -163,6 +163,11 @@ impl Snapshot {
         Groups(self.0 & GROUPS)
     }
 
+    /// Only a hint: it overlooks hits by reference, and those before the evictor's last visit.
+    pub(crate) fn was_hit(self) -> bool {
+        self.any(GROUPS)
+    }
+
     /// In the position of [`GENERATION_BITS`].
     #[inline(always)]
     pub(super) fn generation(self) -> u64 {

@@ -19,6 +19,8 @@ use crate::sync::{AtomicUsize, Relaxed, size};
 const POLLS_FOR_A_REQUEST: usize = size(36, 2);
 /// A software key has no such way out, so it waits for about 0.15 s.
 const POLLS_FOR_A_KEY: usize = size(2000, usize::MAX);
+/// Above this size a registration costs so much more than a watch that no hit is risked to save one.
+const THROWAWAY_MAPPING: usize = 1 << 20;
 
 pub(super) struct MonitorClient<K: 'static> {
     observer: &'static Observer<K>,
@@ -126,11 +128,15 @@ impl<K: Kernel> MonitorClient<K> {
                 || (active.hooks && !(active.userfaultfd && self.caches(known.kind, active)))
         };
         let (known, source) = self.observer.vmas.lookup(pages, is_enough)?;
-        if source == Source::Hook && known.watched {
-            self.observer.expect_fresh_memory();
+        if let (Source::Hook(mapping), true) = (source, known.watched) {
+            self.observer.forecast.note_miss(Some(mapping));
         }
         let cacheable = self.caches(known.kind, active) && self.can_vouch_for(active, pages);
-        Some(if cacheable { Coverage::Watched } else { Coverage::Unwatchable })
+        Some(match (cacheable, known.hooked) {
+            (true, true) => Coverage::Watched,
+            (true, false) => Coverage::WatchedLate,
+            (false, _) => Coverage::Unwatchable,
+        })
     }
 
     /// Memory that no hook saw being mapped may be unmapped and mapped again with no hook seeing that
@@ -146,13 +152,15 @@ impl<K: Kernel> MonitorClient<K> {
 
     /// Tells whether `wanted`, which lies in `mapping`, may be cached.
     fn add_mapping(&self, active: ActiveMonitors, wanted: Region, mapping: Mapping) -> bool {
-        let Observer { kernel, vmas, pages, .. } = self.observer;
-        // Detaching a segment is reported only where this has marked it, so no other may be recorded.
+        let Observer { kernel, vmas, pages, segments, .. } = self.observer;
+        // Detaching a segment is reported only if it is listed here, so no other may be recorded.
         let is_segment = mapping.kind == Kind::SystemV;
-        if is_segment && !self.caches(mapping.kind, active) {
+        let list = |start| segments.insert(Region::between(start, mapping.region.end()));
+        if is_segment
+            && !(self.caches(mapping.kind, active)
+                && kernel.segment_start(wanted.addr()).is_some_and(list))
+        {
             return false;
-        } else if is_segment {
-            pages.insert(Fact::Segment, mapping.region);
         }
         if (mapping.kind.is_the_kernels() || is_segment) && active.hooks {
             pages.insert(Fact::Hooked, mapping.region);
@@ -167,7 +175,7 @@ impl<K: Kernel> MonitorClient<K> {
         }
         // Only hooks keep this record true. None sees the `mprotect` that ends a reservation.
         if active.hooks && mapping.kind != Kind::Reserved && pages.all(Fact::Hooked, wanted) {
-            vmas.insert(kernel, wanted.addr(), mapping, None);
+            vmas.insert((kernel, pages), wanted, mapping, None);
         }
         cacheable
     }
@@ -233,7 +241,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             };
             let part = Region::between(addr, mapping.region.end().min(pages.end()));
             let cacheable = match self.lookup_with(active, part) {
-                Some(coverage) => coverage == Coverage::Watched,
+                Some(coverage) => coverage != Coverage::Unwatchable,
                 None => self.add_mapping(active, part, mapping),
             };
             if !cacheable {
@@ -242,9 +250,24 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             addr = part.end();
         }
         match () {
-            () if addr == pages.end() => Coverage::Watched,
+            () if addr == pages.end() => Coverage::WatchedLate,
             () if kernel.has_hole(pages) => Coverage::Unmapped,
             () => Coverage::Unwatchable,
+        }
+    }
+
+    fn is_first_request(&self, pages: Region) -> Option<bool> {
+        // Hooks alone watch for nothing.
+        let costs = self.active_among(self.observer.status.load()).userfaultfd;
+        costs.then(|| self.observer.vmas.recent.is_first_request(pages, THROWAWAY_MAPPING))?
+    }
+
+    fn maintain(&self) {
+        if self.monitors != 0 {
+            self.observer.vmas.collect();
+        }
+        if self.observer.status.has(self.monitors & USERFAULTFD) {
+            self.observer.kernel.count_mappings_if_due();
         }
     }
 

@@ -63,7 +63,7 @@ pub enum Event {
 
 /// How many more mappings the process can have, of those that the kernel allows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(u32)]
+#[repr(u16)]
 pub enum Room {
     /// Watching may split mappings.
     #[default]
@@ -72,9 +72,11 @@ pub enum Room {
     Scarce,
     /// The rest are the program's.
     None,
+    /// Even the watches that exist must go.
+    Overdrawn,
 }
 
-/// The system calls behind the monitors. Async-signal-safe, all but `room_for_mappings`.
+/// The system calls behind the monitors. Async-signal-safe, all but `count_mappings_if_due`.
 pub trait Kernel: Patches + Send + Sync + 'static {
     /// The mapping that contains `addr`, if there is one and the system tells.
     fn mapping_at(&self, addr: usize) -> Option<Mapping>;
@@ -82,8 +84,18 @@ pub trait Kernel: Patches + Send + Sync + 'static {
     /// Whether part of `pages` is certainly unmapped.
     fn has_hole(&self, pages: Region) -> bool;
 
-    /// Ask once for each new watch.
-    fn room_for_mappings(&self) -> Room;
+    /// Notes a new border of a watch, which may add mappings. `None` while they need counting.
+    fn note_border(&self) -> Option<Room> {
+        Some(Room::Ample)
+    }
+
+    /// Does what [`Self::note_border`] has found to be due.
+    fn count_mappings_if_due(&self) {}
+
+    /// The address at which the System V segment that has `addr` was attached.
+    fn segment_start(&self, _addr: usize) -> Option<usize> {
+        None
+    }
 
     /// Writes to the page at `addr` without changing it, and tells whether it could.
     fn write_to(&self, addr: usize) -> bool;

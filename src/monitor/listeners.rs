@@ -39,9 +39,17 @@ impl Change {
     }
 }
 
+/// Each method must be async-signal-safe.
 pub(crate) trait Listener: Send + Sync {
-    /// It must be async-signal-safe.
     fn pages_replaced(&self, region: Region, change: Change);
+
+    /// Whether it needs reports about any of `region`.
+    fn has_entries(&self, _region: Region) -> bool {
+        false
+    }
+
+    /// Has an ordinary thread call [`Watch::maintain`](super::Watch::maintain) soon, if it can.
+    fn ask_for_maintenance(&self) {}
 }
 
 /// A place in the list. Places are reused, and never freed.
@@ -100,6 +108,22 @@ impl Listeners {
 
     /// Async-signal-safe.
     pub(super) fn notify(&self, region: Region, change: Change) {
+        self.for_each(|listener| listener.pages_replaced(region, change));
+    }
+
+    /// Async-signal-safe.
+    pub(super) fn have_entries(&self, region: Region) -> bool {
+        let mut found = false;
+        self.for_each(|listener| found = found || listener.has_entries(region));
+        found
+    }
+
+    /// Async-signal-safe.
+    pub(super) fn ask_for_maintenance(&self) {
+        self.for_each(|listener| listener.ask_for_maintenance());
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(&dyn Listener)) {
         // Skipping a place that is closing lets its count drain, however many hooks run.
         for place in self.places().filter(|place| place.state.load(Relaxed) & LISTENING != 0) {
             // Acquire pairs with `subscribe`, and the release below with the subscription's drop.
@@ -107,7 +131,7 @@ impl Listeners {
                 // SAFETY: it is not written while a caller that found it listening is inside.
                 && let Some(listener) = unsafe { place.listener.get() }
             {
-                listener.pages_replaced(region, change);
+                visit(listener);
             }
             place.state.fetch_sub(ONE_CALLER, Release);
         }

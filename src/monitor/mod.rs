@@ -10,6 +10,7 @@
 
 mod client;
 mod fast_path;
+mod fresh;
 mod health;
 mod in_flight;
 pub(crate) mod kernel;
@@ -22,7 +23,9 @@ pub(crate) mod observer;
 mod page_map;
 pub(crate) mod patches;
 mod recent;
+mod retreat;
 mod rung;
+mod segments;
 mod status;
 mod vma_cache;
 mod watch;

@@ -2,10 +2,12 @@
 //!
 //! Async-signal-safe, but for making the observer and the two waits: `await_events` and `dismiss_hooks`.
 
+use super::fresh::Forecast;
 use super::in_flight::CallsInFlight;
 use super::kernel::{Event, Kernel};
 use super::listeners::{Change, Listeners};
 use super::page_map::{Fact, PageMap};
+use super::segments::Segments;
 use super::status::{FORK_COPIES, MPROTECT_COPIES, Status, USERFAULTFD};
 use super::vma_cache::VmaCache;
 use crate::Region;
@@ -47,7 +49,10 @@ pub struct Observer<K> {
     pub(super) listeners: Listeners,
     pub(super) pages: PageMap,
     pub(super) calls: CallsInFlight,
-    pub(super) eager_watches: Counter,
+    pub(super) segments: Segments,
+    pub(super) forecast: Forecast,
+    /// A hint, which may lose counts.
+    pub(super) paused_discards: Counter,
     /// `ADMITTED`, and the number of hooks that are inside.
     hooks: AtomicUsize,
 }
@@ -68,7 +73,9 @@ impl<K: Kernel> Observer<K> {
             status,
             vmas: VmaCache::new(),
             listeners: Listeners::new(),
-            eager_watches: Counter::default(),
+            segments: Segments::new(),
+            forecast: Forecast::default(),
+            paused_discards: Counter::default(),
             pages: PageMap::default(),
             calls: CallsInFlight::default(),
             hooks: AtomicUsize::new(0),
@@ -118,6 +125,7 @@ impl<K: Kernel> Observer<K> {
         let replaced = call();
         paused.inspect(|paused| self.renew_watch(*paused));
         self.listeners.notify(pages, Change::Finished { call: id, replaced });
+        paused.inspect(|paused| self.retreat_if_unused(*paused));
     }
 
     /// As [`Self::discarding`], for a call that unmaps `pages` or maps over them.
@@ -144,7 +152,8 @@ impl<K: Kernel> Observer<K> {
     ///
     /// Its address may have been freed by a raw system call whose event is still on its way, so
     /// whatever is cached there goes now.
-    pub fn mapped(&self, Fresh { pages, private, readable, placement }: Fresh) {
+    pub fn mapped(&self, fresh: Fresh) {
+        let Fresh { pages, private, .. } = fresh;
         // An inline unmap leaves its marks behind, and a discard would renew a watch from them.
         if private && self.status.has(USERFAULTFD) && self.pages.any(Fact::Watched, pages) {
             let _flight = self.calls.enter(pages);
@@ -152,12 +161,9 @@ impl<K: Kernel> Observer<K> {
         }
         self.report_unmapped(pages, Change::Certain);
         self.pages.insert(Fact::Hooked, pages);
-        self.pages.remove(Fact::Written, pages);
+        self.pages.remove(Fact::Joinable, pages);
         if private {
-            let watched = self.watch_fresh(pages, readable, placement);
-            if readable {
-                self.vmas.recent.add(pages, watched);
-            }
+            self.add_fresh(fresh);
         }
     }
 
@@ -198,6 +204,7 @@ impl<K: Kernel> Observer<K> {
                             self.pages.insert(Fact::Watched, pages);
                         }
                         self.report_unmapped(pages, Change::Delayed);
+                        self.note_border();
                     }
                 }
             }

@@ -35,21 +35,19 @@ pub(super) enum Fact {
     /// userfaultfd may be watching it.
     Watched,
     /// Its mapping has been written to, so the kernel can join its pieces again after a split.
-    Written,
-    /// A System V segment here may have been cached. Only then must `shmdt` find out what it detaches.
-    Segment,
+    Joinable,
 }
 
 impl Fact {
     /// What does no harm to record for too many pages, once the pool is empty.
     fn safe_value(self) -> u64 {
-        if matches!(self, Self::Watched | Self::Segment) { ALL } else { NONE }
+        if self == Self::Watched { ALL } else { NONE }
     }
 }
 
 #[derive(Default)]
 pub(super) struct PageMap {
-    roots: [AtomicU64; 4],
+    roots: [AtomicU64; 3],
     /// A word that points to a node has the index of that node's end, which is never `NONE` or `ALL`.
     pool: OnceLock<&'static [AtomicU64]>,
     used: AtomicUsize,
@@ -68,12 +66,16 @@ impl PageMap {
     }
 
     pub(super) fn insert(&self, fact: Fact, region: Region) {
-        self.assign(fact, &self.roots[fact as usize], DEPTH, pages_of(region), ALL);
+        let pages = pages_of(region);
+        let (word, level) = self.descend(fact, &pages);
+        self.assign(fact, word, level, pages, ALL);
     }
 
     /// Tells whether any page had the fact.
     pub(super) fn remove(&self, fact: Fact, region: Region) -> bool {
-        self.assign(fact, &self.roots[fact as usize], DEPTH, pages_of(region), NONE)
+        let pages = pages_of(region);
+        let (word, level) = self.descend(fact, &pages);
+        self.assign(fact, word, level, pages, NONE)
     }
 
     pub(super) fn any(&self, fact: Fact, region: Region) -> bool {
@@ -95,7 +97,27 @@ impl PageMap {
     }
 
     fn first(&self, fact: Fact, pages: Range<usize>, value: u64) -> Option<usize> {
-        self.find(&self.roots[fact as usize], DEPTH, pages, value)
+        let (word, level) = self.descend(fact, &pages);
+        self.find(word, level, pages, value)
+    }
+
+    /// The lowest word that stands for all of `pages`, and its level. Most ranges are small, and this
+    /// loop is far cheaper than recursion.
+    #[inline(always)]
+    fn descend(&self, fact: Fact, pages: &Range<usize>) -> (&AtomicU64, usize) {
+        let differing_bits = pages.start ^ pages.end.wrapping_sub(1);
+        let pool = self.pool.get().copied().unwrap_or_default();
+        let mut word = &self.roots[fact as usize];
+        for level in (1..DEPTH + 1).rev() {
+            let shift = FANOUT_BITS * level;
+            match node_in(pool, word.load(Acquire)) {
+                Some(node) if differing_bits >> shift == 0 => {
+                    word = &node[(pages.start >> shift) % FANOUT]
+                }
+                _ => return (word, level),
+            }
+        }
+        (word, 0)
     }
 
     /// The first of `pages`, which all lie under `word`, that has `value`.
@@ -168,7 +190,7 @@ impl PageMap {
     }
 
     fn node(&self, word: u64) -> Option<&[AtomicU64; FANOUT]> {
-        self.pool.get()?.get(..word as usize)?.last_chunk()
+        node_in(self.pool.get()?, word)
     }
 
     /// A word that points to a node of which every word is `fill`.
@@ -177,6 +199,10 @@ impl PageMap {
         self.node(end)?.iter().for_each(|word| word.store(fill, Relaxed));
         Some(end)
     }
+}
+
+fn node_in(pool: &[AtomicU64], word: u64) -> Option<&[AtomicU64; FANOUT]> {
+    pool.get(..word as usize)?.last_chunk()
 }
 
 fn pages_of(region: Region) -> Range<usize> {

@@ -13,10 +13,11 @@ const RECORDS: usize = size(16, 1);
 
 const PAGE_SHIFT: u32 = 12;
 const LEN_BITS: u32 = 26;
-/// A bit that no [`PackedRange`] uses.
 const WATCHED: u64 = 1 << 63;
+/// [`Recent::is_first_request`] has been asked about it.
+const REQUESTED: u64 = 1 << 62;
 
-/// Whole pages in one word, with the top bit to spare. Zero is the empty range.
+/// Whole pages in one word, with the two top bits to spare. Zero is the empty range.
 #[derive(Clone, Copy)]
 pub(super) struct PackedRange(u64);
 
@@ -28,7 +29,7 @@ impl PackedRange {
     }
 
     pub(super) fn from_bits(bits: u64) -> Self {
-        Self(bits & !WATCHED)
+        Self(bits & !(WATCHED | REQUESTED))
     }
 
     pub(super) fn bits(self) -> u64 {
@@ -48,11 +49,23 @@ pub(super) struct Recent {
 }
 
 impl Recent {
-    /// Whether the mapping that covers `pages` is watched, if it is here.
-    pub(super) fn lookup(&self, pages: Region) -> Option<bool> {
+    /// The mapping that covers `pages`, and whether it is watched.
+    pub(super) fn lookup(&self, pages: Region) -> Option<(Region, bool)> {
         let mut records = self.records.iter().map(|word| word.load(Acquire));
         let found = records.find(|word| PackedRange::from_bits(*word).region().covers(pages))?;
-        Some(found & WATCHED != 0)
+        Some((PackedRange::from_bits(found).region(), found & WATCHED != 0))
+    }
+
+    /// Whether this is the first such call for the mapping that covers `pages`. `None` unless that is
+    /// here, and at most `longest`.
+    pub(super) fn is_first_request(&self, pages: Region, longest: usize) -> Option<bool> {
+        let mark = |word| {
+            let mapping = PackedRange::from_bits(word).region();
+            (mapping.covers(pages) && mapping.len() <= longest).then_some(word | REQUESTED)
+        };
+        let before =
+            self.records.iter().find_map(|word| word.fetch_update(AcqRel, Acquire, mark).ok())?;
+        Some(before & REQUESTED == 0)
     }
 
     /// It takes an empty place if there is one, so that churn displaces no other record.

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use super::kernel::{Kernel, Kind, Mapping};
+use super::page_map::{Fact, PageMap};
 use super::recent::Recent;
 use crate::Region;
 use crate::sync::{AcqRel, Acquire, AtomicU32, Mutex, Release, lock};
@@ -17,6 +18,8 @@ pub(super) struct Known {
     pub(super) kind: Kind,
     /// By userfaultfd.
     pub(super) watched: bool,
+    /// All of it has [`Fact::Hooked`], which spares a miss the page map.
+    pub(super) hooked: bool,
 }
 
 /// The kernel has been asked again since the item was published, and gave the same answer.
@@ -24,7 +27,8 @@ const CONFIRMED: u32 = 1 << 0;
 /// Part of the range may have been unmapped. Never cleared.
 const STALE: u32 = 1 << 1;
 const WATCHED: u32 = 1 << 2;
-const KIND_SHIFT: u32 = 3;
+const HOOKED: u32 = 1 << 3;
+const KIND_SHIFT: u32 = 4;
 
 /// One mapping's flags and kind. Async-signal-safe.
 #[derive(Default)]
@@ -36,12 +40,12 @@ impl Payload for Vma {
 }
 
 impl Vma {
-    fn begin(&self, Known { kind, watched }: Known) {
+    fn begin(&self, kind: Kind, watched: bool) {
         self.0.store(((kind as u32) << KIND_SHIFT) | (u32::from(watched) * WATCHED), Release);
     }
 
-    fn confirm(&self) {
-        self.0.fetch_or(CONFIRMED, AcqRel);
+    fn confirm(&self, hooked: bool) {
+        self.0.fetch_or(CONFIRMED | (u32::from(hooked) * HOOKED), AcqRel);
     }
 
     fn is_stale(&self) -> bool {
@@ -56,8 +60,11 @@ impl Vma {
     fn current(&self) -> Option<Known> {
         let word = self.0.load(Acquire);
         let kind = *Kind::ALL.get((word >> KIND_SHIFT) as usize)?;
-        (word & (CONFIRMED | STALE) == CONFIRMED)
-            .then_some(Known { kind, watched: word & WATCHED != 0 })
+        (word & (CONFIRMED | STALE) == CONFIRMED).then_some(Known {
+            kind,
+            watched: word & WATCHED != 0,
+            hooked: word & HOOKED != 0,
+        })
     }
 }
 
@@ -69,10 +76,10 @@ pub(super) struct VmaCache {
 }
 
 /// Where an answer came from.
-#[derive(PartialEq, Eq)]
 pub(super) enum Source {
     Query,
-    Hook,
+    /// A hook saw this mapping being made.
+    Hook(Region),
 }
 
 impl VmaCache {
@@ -91,8 +98,9 @@ impl VmaCache {
         let accept = |vma: &Vma| vma.current().filter(|known| useful(*known));
         let queried = self.tree.read().view().find_covering(pages, |item| accept(&item));
         queried.map(|known| (known, Source::Query)).or_else(|| {
-            let known = Known { kind: Kind::Private, watched: self.recent.lookup(pages)? };
-            useful(known).then_some((known, Source::Hook))
+            let (mapping, watched) = self.recent.lookup(pages)?;
+            let known = Known { kind: Kind::Private, watched, hooked: true };
+            useful(known).then_some((known, Source::Hook(mapping)))
         })
     }
 
@@ -109,54 +117,54 @@ impl VmaCache {
     }
 
     /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. Tells whether
-    /// the page at `addr`, which the caller keeps mapped, is now as asked.
+    /// `kept`, which the caller keeps mapped, is now as asked.
     ///
     /// Any other part of the mapping may be unmapped at any moment. An unmap after the item is
     /// published and watched makes it stale, and one before that shows when the kernel is asked again.
     pub(super) fn insert(
         &self,
-        kernel: &impl Kernel,
-        addr: usize,
+        (kernel, pages): (&impl Kernel, &PageMap),
+        kept: Region,
         mapping: Mapping,
         watch: Option<&dyn Fn() -> bool>,
     ) -> bool {
         let mut writer = lock(&self.writer);
         self.invalidate(mapping.region);
-        remove_stale(&mut writer);
+        // SAFETY: items leave only as garbage.
+        unsafe { writer.remove_garbage() };
 
-        let known = Known { kind: mapping.kind, watched: watch.is_some() };
-        let Some(vma) = writer.insert(mapping.region, |vma| vma.begin(known)) else {
+        let Some(vma) =
+            writer.insert(mapping.region, |vma| vma.begin(mapping.kind, watch.is_some()))
+        else {
             return false;
         };
         let done = watch.is_none_or(|watch| watch());
         let unchanged =
             |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);
-        if done && kernel.mapping_at(addr).is_some_and(unchanged) {
-            vma.confirm();
+        if done && (kept == mapping.region || kernel.mapping_at(kept.addr()).is_some_and(unchanged))
+        {
+            // Whoever takes the fact away after this goes on to make the item stale.
+            vma.confirm(pages.all(Fact::Hooked, mapping.region));
         } else {
             self.invalidate(mapping.region);
         }
         done
     }
 
+    /// Gives back the memory of what is stale.
+    pub(super) fn collect(&self) {
+        // SAFETY: items leave only as garbage.
+        unsafe { lock(&self.writer).remove_garbage() };
+    }
+
     /// Forgets everything, and gives the memory back.
     pub(super) fn clear(&self) {
         let mut writer = lock(&self.writer);
         self.invalidate(Region::EVERYTHING);
-        remove_stale(&mut writer);
-        // SAFETY: this tree is searched only under read guards.
-        unsafe { writer.free_memory() };
-    }
-}
-
-fn remove_stale(writer: &mut Writer<Vma>) {
-    // Without memory to list it, an item stays in the tree, where it is never believed.
-    let list = |stale: &mut Vec<_>, vma| _ = stale.try_reserve(1).map(|()| stale.push(vma));
-    let mut stale = Vec::new();
-    writer.take_garbage().for_each(|vma| list(&mut stale, vma.ptr()));
-    while !stale.is_empty() {
-        // SAFETY: an item is discarded once, and nothing else removes it.
-        stale.drain(..).for_each(|vma| unsafe { writer.remove(vma) });
-        writer.recycle(|vma| list(&mut stale, vma.ptr()));
+        // SAFETY: items leave only as garbage, and this tree is searched only under read guards.
+        unsafe {
+            writer.remove_garbage();
+            writer.free_memory();
+        }
     }
 }

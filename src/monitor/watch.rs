@@ -11,6 +11,8 @@ use crate::Region;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Coverage {
     Watched,
+    /// As `Watched`, but hits may have to catch up: ask [`Watch::needs_catch_up`].
+    WatchedLate,
     Unwatchable,
     Unmapped,
 }
@@ -29,7 +31,7 @@ pub(crate) trait Watch: Send + Sync {
     fn catch_up(&self, pages: Region) -> bool;
 
     /// Whether hits on `pages` must call [`Self::catch_up`] even while the check passes. Ask after
-    /// [`Self::lookup`] or [`Self::query`].
+    /// their entry is published.
     fn needs_catch_up(&self, _pages: Region) -> bool {
         false
     }
@@ -46,6 +48,15 @@ pub(crate) trait Watch: Send + Sync {
 
     /// As [`Self::lookup`], but asks the kernel, and starts watching `pages` if it can.
     fn query(&self, pages: Region) -> Coverage;
+
+    /// Whether this is the first such call for a small new mapping, whose watch would cost more than
+    /// its making. `None` for any other memory.
+    fn is_first_request(&self, _pages: Region) -> Option<bool> {
+        None
+    }
+
+    /// Does what hooks must leave to an ordinary thread. Call it with no lock held.
+    fn maintain(&self) {}
 
     /// The program says that `region` has changed, perhaps in a way that went unseen.
     /// Async-signal-safe.

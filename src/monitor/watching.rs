@@ -6,27 +6,25 @@
 //!
 //! - A large mapping is watched in blocks, and only where something is cached.
 //! - A hook ends the watch on its pages before the call, and renews it if they stay.
-//! - A new mapping among watched ones is watched at once, so that it merges with them.
+//! - A [new mapping](super::fresh) among watched ones is watched at once, so that it merges with them.
+//! - A watch that only gets in the way of discards [ends](super::retreat).
 //!
 //! Async-signal-safe, but for `watch_for_miss` and what only that calls.
 
 use super::kernel::{Kernel, Kind, Mapping, Room};
 use super::listeners::Change;
-use super::observer::{Observer, Placement};
+use super::observer::Observer;
 use super::page_map::Fact;
 use super::status::{HOOKS, USERFAULTFD};
 use crate::Region;
 use crate::sync::{poll, size};
 
 /// The unit of watching. It is that of transparent huge pages, which a border must not cut.
-const BLOCK: usize = size(2 << 20, 4 << 12);
+pub(super) const BLOCK: usize = size(2 << 20, 4 << 12);
 /// Ending the watch on a mapping up to this size is cheap enough, so it is never split.
-const SMALL_MAPPING: usize = size(8 << 20, BLOCK);
+pub(super) const SMALL_MAPPING: usize = size(8 << 20, BLOCK);
 /// glibc reserves its arenas in aligned blocks of this size, and grows them with `mprotect`.
 const ARENA_ALIGNMENT: usize = 64 << 20;
-/// After a miss in fresh memory, this many mappings that extend watched ones are watched at once.
-/// Memory that nobody registers soon uses the allowance up, and then costs nothing more.
-const EAGER_WATCHES: u64 = 256;
 /// How long a miss lets hooked calls pass before it watches their pages all the same: about 3 ms.
 const POLLS_FOR_CALLS: usize = size(72, 2);
 
@@ -34,13 +32,19 @@ impl<K: Kernel> Observer<K> {
     /// Watches `wanted`, which lies in `mapping`, and records that. Tells whether it is watched.
     pub(super) fn watch_for_miss(&self, wanted: Region, mapping: Mapping) -> bool {
         let is_new = !self.pages.all(Fact::Watched, mapping.region);
-        let room = if is_new { self.kernel.room_for_mappings() } else { Room::Scarce };
+        let mut room = Room::Scarce;
+        if is_new {
+            self.kernel.count_mappings_if_due();
+            // Other threads may have used up a whole count's borders since.
+            room = self.note_border().unwrap_or(room);
+        }
+        let fresh = self.vmas.recent.lookup(wanted).map(|(fresh, _)| fresh);
         let blocks = wanted.whole_pages(BLOCK).unwrap_or(wanted).intersection(mapping.region);
         let watch = |region: Region| {
             let has_grown = self.pages.any(Fact::Watched, byte_before(region));
             let watched = self.vmas.insert(
-                &self.kernel,
-                wanted.addr(),
+                (&self.kernel, &self.pages),
+                wanted,
                 Mapping { region, ..mapping },
                 Some(&|| {
                     // The mark comes first, so that a hook which the wait overlooks sees it. If that hook
@@ -48,14 +52,18 @@ impl<K: Kernel> Observer<K> {
                     let was_marked = self.pages.all(Fact::Watched, region);
                     self.pages.insert(Fact::Watched, region);
                     poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
-                    let watched = self.watch(region);
+                    let watched = !self.calls.is_retreating(region) && self.watch(region);
                     if !watched && !was_marked {
                         self.pages.remove(Fact::Watched, region);
                     }
                     watched
                 }),
             );
-            if watched && region.end() == mapping.region.end() && mapping.kind == Kind::Private {
+            // What was mapped readable has not grown out of a reservation.
+            let may_grow = mapping.kind == Kind::Private
+                && region.end() == mapping.region.end()
+                && fresh.is_none_or(|fresh| fresh.end() != region.end());
+            if watched && may_grow {
                 self.watch_reservation(region.end(), has_grown);
             }
             watched
@@ -63,9 +71,9 @@ impl<K: Kernel> Observer<K> {
         // A block is refused if the mapping's pages are larger still.
         let watched =
             (room == Room::Ample && self.may_split(mapping, blocks, wanted) && watch(blocks))
-                || (room != Room::None && watch(mapping.region));
+                || (matches!(room, Room::Ample | Room::Scarce) && watch(mapping.region));
         if watched {
-            self.expect_fresh_memory();
+            self.forecast.note_miss(fresh);
         }
         watched
     }
@@ -81,12 +89,12 @@ impl<K: Kernel> Observer<K> {
             && self.pages.all(Fact::Hooked, across_borders);
         // The kernel makes that record at a mapping's first write.
         if worthwhile
-            && !self.pages.all(Fact::Written, blocks)
+            && !self.pages.all(Fact::Joinable, blocks)
             && self.kernel.write_to(wanted.addr())
         {
-            self.pages.insert(Fact::Written, mapping.region);
+            self.pages.insert(Fact::Joinable, mapping.region);
         }
-        worthwhile && self.pages.all(Fact::Written, blocks)
+        worthwhile && self.pages.all(Fact::Joinable, blocks)
     }
 
     /// Watches the reservation at `end`, if the mapping before it is likely to grow into it.
@@ -105,34 +113,6 @@ impl<K: Kernel> Observer<K> {
         }
     }
 
-    /// Watches a mapping that a hook has just made, if it would otherwise add a border.
-    pub(super) fn watch_fresh(&self, pages: Region, readable: bool, placement: Placement) -> bool {
-        if !self.status.has(USERFAULTFD) {
-            return false;
-        }
-        let is_watched = |side: Region| self.pages.any(Fact::Watched, side);
-        let touches = || is_watched(byte_before(pages)) || is_watched(byte_after(pages));
-        // Its owner may `mremap` it together with its neighbour, so they must merge at any cost.
-        if placement == Placement::Chosen && touches() {
-            return self.watch(pages);
-        }
-        if pages.len() > SMALL_MAPPING {
-            return false;
-        }
-        let below = Region::between(pages.addr().saturating_sub(BLOCK), pages.addr());
-        let near = [below, Region::new(pages.end(), BLOCK)].map(is_watched);
-        if near == [true; 2] {
-            // It refills a hole. There is no end to those, so they have no allowance.
-            return self.watch(pages);
-        }
-        let allowance = self.eager_watches.get();
-        if near == [false; 2] || allowance == 0 || !readable || !touches() {
-            return false;
-        }
-        self.eager_watches.set(allowance - 1);
-        self.watch(pages)
-    }
-
     /// Watches all of each mapping that blocks have split, which makes it one again. Do this before a
     /// fork: in the child the pieces could never merge, and `mremap` would refuse them.
     #[cfg(not(pincache_loom))]
@@ -146,18 +126,12 @@ impl<K: Kernel> Observer<K> {
             ends.iter().flatten().fold(run, |run, end| run.hull(end.region))
         };
         self.pages
-            .runs(Fact::Written, Region::EVERYTHING)
+            .runs(Fact::Joinable, Region::EVERYTHING)
             .flat_map(|run| self.pages.runs(Fact::Hooked, run))
             .filter(|run| {
                 self.pages.any(Fact::Watched, *run) && !self.pages.all(Fact::Watched, *run)
             })
             .for_each(|run| _ = self.watch(widen(run)));
-    }
-
-    pub(super) fn expect_fresh_memory(&self) {
-        if self.eager_watches.get() != EAGER_WATCHES {
-            self.eager_watches.set(EAGER_WATCHES);
-        }
     }
 
     pub(super) fn watch(&self, pages: Region) -> bool {
@@ -209,10 +183,10 @@ impl<K: Kernel> Observer<K> {
     }
 }
 
-fn byte_before(region: Region) -> Region {
+pub(super) fn byte_before(region: Region) -> Region {
     Region::between(region.addr().saturating_sub(1), region.addr())
 }
 
-fn byte_after(region: Region) -> Region {
+pub(super) fn byte_after(region: Region) -> Region {
     Region::new(region.end(), 1)
 }

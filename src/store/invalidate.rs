@@ -12,6 +12,20 @@ impl Listener for Store {
     fn pages_replaced(&self, region: Region, change: Change) {
         self.invalidate_where(region, change, |_| true);
     }
+
+    fn has_entries(&self, region: Region) -> bool {
+        let mut found = false;
+        self.tree.read().view().for_each_overlapping(region, |entry| {
+            let state = entry.state.load();
+            // A software key goes on reaching the other pages of an invalid entry.
+            found |= !state.is_invalid() || entry.tracker(state).is_some_and(|it| !it.has_ended());
+        });
+        found
+    }
+
+    fn ask_for_maintenance(&self) {
+        self.doorbell.ring_urgently();
+    }
 }
 
 impl Store {
@@ -42,6 +56,11 @@ impl Store {
 
             if let Some(tracker) = entry.tracker(before) {
                 tracker.note(region, change);
+            }
+            if before.is_cached() && matches!(change, Change::Imminent { .. }) {
+                // A software key is used without hits.
+                let was_used = before.was_hit() || entry.tracker(before).is_some();
+                self.unused_deaths.set(if was_used { 0 } else { self.unused_deaths.get() + 1 });
             }
             if !before.is_invalid() {
                 self.counters.invalidations.bump_shared();

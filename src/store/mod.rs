@@ -52,6 +52,8 @@ pub(crate) struct Store {
     pub(crate) registered_bytes: CachePadded<Counter>,
     /// Grows as the registrar returns from deregistrations, as a sign of life. It may lose counts.
     pub(crate) unpins: CachePadded<Counter>,
+    /// How many cached entries in a row have lost their pages before any hit. It may lose counts.
+    pub(crate) unused_deaths: CachePadded<Counter>,
     pub(crate) first_failed_deregistration: OnceLock<Arc<io::Error>>,
     /// Wakes the cache's reaper, if it has one.
     pub(crate) doorbell: CachePadded<Doorbell>,
@@ -77,6 +79,7 @@ impl Store {
             (&raw mut (*new).counters).write(CachePadded::default());
             (&raw mut (*new).registered_bytes).write(CachePadded::default());
             (&raw mut (*new).unpins).write(CachePadded::default());
+            (&raw mut (*new).unused_deaths).write(CachePadded::default());
             (&raw mut (*new).first_failed_deregistration).write(OnceLock::new());
             (&raw mut (*new).doorbell).write(CachePadded::default());
             (&raw mut (*new).backend).write(backend);
@@ -89,6 +92,7 @@ impl Store {
                 counters: _,
                 registered_bytes: _,
                 unpins: _,
+                unused_deaths: _,
                 first_failed_deregistration: _,
                 doorbell: _,
                 backend: _,

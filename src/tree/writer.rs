@@ -170,6 +170,21 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         mem::swap(&mut self.older_limbo, &mut self.newer_limbo);
     }
 
+    /// Removes what readers have discarded. Without memory to list it, an item stays in the tree.
+    ///
+    /// # Safety
+    /// Nothing else removes this tree's items, and they are used only through read guards and the writer.
+    pub(crate) unsafe fn remove_garbage(&mut self) {
+        let list = |items: &mut Vec<_>, item| _ = items.try_reserve(1).map(|()| items.push(item));
+        let mut garbage = Vec::new();
+        self.take_garbage().for_each(|item| list(&mut garbage, item.ptr()));
+        while !garbage.is_empty() {
+            // SAFETY: an item is discarded once, and the caller's promise.
+            garbage.drain(..).for_each(|item| unsafe { self.remove(item) });
+            self.recycle(|item| list(&mut garbage, item.ptr()));
+        }
+    }
+
     /// Frees all of an empty tree's memory, unless a reader is at work.
     ///
     /// # Safety

@@ -37,11 +37,24 @@ fn lowering_the_break() {
     });
 }
 
+/// With no descriptor to be had, a hook that needed `/proc` would fail.
+fn without_proc(body: impl FnOnce()) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each call takes an `rlimit`.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 1, ..limit });
+        body();
+        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+    }
+}
+
 #[test]
 fn detaching_a_segment() {
     with_control(&WITH_HOOKS, |stage, noticed| {
         let cache = stage
             .build(Cache::builder().cache_shared_mappings(true), Backend::pinning_if_possible());
+        let _ = seccomp::block_mapping_queries();
         for route in [Route::Wrapper, Route::Syscall] {
             let memory = Mapping::new(8);
             attach_segment(route, memory.all()).unwrap();
@@ -53,7 +66,7 @@ fn detaching_a_segment() {
                 assert!(stage.has_userfaultfd());
                 return skip("this kernel's userfaultfd cannot watch System V memory");
             }
-            route.call(libc::SYS_shmdt, &[memory.all().addr()]).unwrap();
+            without_proc(|| _ = route.call(libc::SYS_shmdt, &[memory.all().addr()]).unwrap());
             refill(buffer).unwrap();
             assert_eq!(cache.is_fresh(buffer, old), noticed, "{route:?}");
         }

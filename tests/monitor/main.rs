@@ -9,6 +9,7 @@ mod support;
 
 mod address_reuse;
 mod allocators;
+mod churn;
 mod descriptors;
 mod forking;
 mod host_program;

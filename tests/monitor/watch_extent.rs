@@ -9,7 +9,7 @@ use crate::support::*;
 const MIB: usize = 1 << 20;
 
 /// How many bytes of `region` any userfaultfd watches.
-fn watched_bytes(region: Region) -> usize {
+pub fn watched_bytes(region: Region) -> usize {
     let (mut area, mut total) = (0..0, 0);
     for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
         let bounds = line.split(' ').next().and_then(|range| range.split_once('-'));
@@ -34,6 +34,92 @@ fn a_large_mapping_is_watched_only_around_its_entries() {
         let discard = [buffer.addr(), pages(1), libc::MADV_DONTNEED as usize];
         Route::Inline.call(libc::SYS_madvise, &discard).unwrap();
         assert!(cache.is_fresh(buffer, old));
+    });
+}
+
+fn discard_often(region: Region) {
+    let discard = [region.addr(), region.len(), libc::MADV_DONTNEED as usize];
+    (0..40).for_each(|_| _ = Route::Wrapper.call(libc::SYS_madvise, &discard).unwrap());
+}
+
+#[test]
+fn discards_end_a_watch_that_has_no_entry_left_and_a_miss_brings_it_back() {
+    on_top_rung(|stage| {
+        let cache = stage.cache();
+        for len in [MIB, 64 * MIB] {
+            let memory = Mapping::new(len / page_size());
+            let buffer = memory.span(len / page_size() / 2, 4);
+            let neighbour = Region::new(buffer.end(), pages(1));
+            let key = cache.prime(neighbour);
+            discard_often(buffer);
+            assert_eq!(cache.use_once(neighbour), key);
+            assert_eq!(watched_bytes(neighbour), neighbour.len());
+
+            cache.flush();
+            discard_often(buffer);
+            assert_eq!(watched_bytes(buffer), 0);
+
+            let old = cache.prime(buffer);
+            let discard = [buffer.addr(), pages(1), libc::MADV_DONTNEED as usize];
+            Route::Inline.call(libc::SYS_madvise, &discard).unwrap();
+            assert!(cache.is_fresh(buffer, old));
+        }
+    });
+}
+
+#[test]
+fn the_whole_watch_that_a_fork_leaves_shrinks_again_and_the_mapping_can_move() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let block = Block::new(Source::Mmap, 64 * MIB);
+        let held = cache.hold(block.part(10 * MIB, 64));
+        process::forked(|| ());
+        assert_eq!(watched_bytes(block.all()), 64 * MIB);
+        let purged = block.part(30 * MIB, pages(16));
+        discard_often(purged);
+        assert_eq!((watched_bytes(purged), watched_bytes(held.region())), (0, pages(1)));
+        drop(held);
+        fill(purged, 1);
+        move_away(block.all());
+        // Its addresses may have a new owner.
+        std::mem::forget(block);
+    });
+}
+
+/// A new block that is written to before it is watched never merges with its watched neighbours.
+#[test]
+fn refills_that_cannot_merge_do_not_use_up_the_mappings() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+        let limit: usize = limit.trim().parse().unwrap();
+        if limit > scaled(100_000) {
+            return skip("it would take too long to reach vm.max_map_count");
+        }
+        let cache = stage.build(Cache::builder().reaper(false), Backend::counting());
+        let memory = Mapping::new(limit + 2000);
+        (0..limit + 2000).step_by(256).for_each(|page| _ = cache.use_once(memory.span(page, 1)));
+        for page in (1..limit + 2000).step_by(2).map(|page| memory.span(page, 1)) {
+            Route::Wrapper
+                .map_anonymous(page, libc::MAP_FIXED | libc::MAP_POPULATE | libc::MAP_NORESERVE)
+                .unwrap();
+        }
+        let count = process::mapping_count();
+        assert!(count < limit - limit / 20, "{count} mappings");
+    });
+}
+
+#[test]
+fn refills_that_do_merge_cost_no_entry_however_many_they_are() {
+    on_top_rung(|stage| {
+        let (cache, memory) = (stage.cache(), Mapping::new(3));
+        let key = cache.warm(memory.span(0, 1));
+        for round in 0..scaled(60_000) {
+            let placement = libc::MAP_FIXED | libc::MAP_NORESERVE;
+            Route::Wrapper.map_anonymous(memory.span(1, 1), placement).unwrap();
+            // The reaper does this too, but at a time of its own.
+            (round % 10_000 == 0).then(|| cache.collect());
+        }
+        assert_eq!(cache.use_once(memory.span(0, 1)), key);
     });
 }
 

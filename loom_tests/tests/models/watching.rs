@@ -83,3 +83,27 @@ fn what_hooks_use_is_torn_down_only_after_the_last_has_left() {
         world.race(|world| world.observer().dismiss_hooks().then(|| is_there.set(false)), hook);
     });
 }
+
+/// The discard of page 3 finds the mapping unused, and ends its watch.
+#[test]
+fn a_page_that_is_cached_during_a_retreat_stays_watched() {
+    for is_new in [false, true] {
+        check_huge(move || {
+            let world = World::on(Rung::HooksAndUserfaultfd);
+            world.touch(3..4);
+            let miss = move |world: &World| {
+                if is_new {
+                    world.hooked_unmap(0..1, || world.memory.unmap(0..1));
+                    assert!(world.try_map(0..1, true));
+                }
+                world.touch(0..1);
+                let is_watched = world.memory.is_watched(0);
+                assert!(is_watched || !world.finds(0..1), "an unwatched page was cached");
+            };
+            world.with_reader(|world| world.race(miss, |world| hooked_discard(world, 3..4)));
+            world.touch(0..1);
+            assert!(world.memory.is_watched(0), "an unwatched page was cached");
+            world.finish(0..1);
+        });
+    }
+}

@@ -36,7 +36,6 @@ pub(super) struct Area {
     /// `MAP_SHARED`.
     pub(super) shared: bool,
     pub(super) offset: usize,
-    pub(super) inode: u64,
 }
 
 #[derive(Default)]
@@ -105,7 +104,6 @@ fn query(file: &Fd, addr: usize) -> Result<Area, i32> {
         kind: classify(readable, shared, found.inode, name),
         shared,
         offset: found.vma_offset as usize,
-        inode: found.inode,
     })
 }
 
@@ -170,7 +168,6 @@ fn parse_line(line: &[u8]) -> Option<Area> {
         kind: classify(permissions.starts_with(b"r"), shared, inode, name),
         shared,
         offset: offset as usize,
-        inode,
     })
 }
 

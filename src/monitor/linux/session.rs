@@ -72,6 +72,7 @@ impl Process {
         });
         if !self.allocator_uses_libc() {
             pages.remove(Fact::Hooked, Region::EVERYTHING);
+            self.observer.vmas.invalidate(Region::EVERYTHING);
         }
     }
 
@@ -119,6 +120,7 @@ impl Process {
         session.userfaultfd.take_if(|verdict| verdict.is_ok());
         session.has_adopted = false;
         observer.vmas.clear();
+        observer.segments.clear();
         observer.pages.clear();
         let pool = Region::of(observer.pages.provide(reserve_pool));
         // SAFETY: the pool is ours, and no node is in use.

@@ -2,42 +2,18 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::census::Census;
 use super::maps::Maps;
 use super::userfaultfd::Userfaultfd;
 use crate::Region;
 use crate::monitor::kernel::{Kernel, Mapping, Room};
-use crate::os::{mappings, raw};
-use crate::sync::Typed;
-
-/// What the last count of the mappings found. Counting reads all of them, so it is done seldom.
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(8))]
-struct Census {
-    room: Room,
-    watches_until_next: u32,
-}
-
-// SAFETY: it is `repr(C)`, and its fields fill it.
-unsafe impl bytemuck::NoUninit for Census {}
-
-impl Census {
-    fn take() -> Self {
-        let (count, limit) = (mappings::count().unwrap_or(0), mappings::limit());
-        let (room, next_level) = match (limit / 2, limit / 10 * 7) {
-            (half, _) if count < half => (Room::Ample, half),
-            (_, most) if count < most => (Room::Scarce, most),
-            _ => (Room::None, count + 4096),
-        };
-        // A watch adds two mappings at most, and the program may be adding its own.
-        Self { room, watches_until_next: ((next_level - count) / 4).clamp(256, 8192) as u32 }
-    }
-}
+use crate::os::raw;
 
 #[derive(Default)]
 pub(super) struct Linux {
     pub(super) maps: Maps,
     pub(super) userfaultfd: Userfaultfd,
-    census: Typed<Census>,
+    census: Census,
 }
 
 impl Linux {
@@ -61,16 +37,16 @@ impl Kernel for Linux {
         checked == Err(libc::ENOMEM)
     }
 
-    fn room_for_mappings(&self) -> Room {
-        let count_down = |now: Census| Census {
-            watches_until_next: now.watches_until_next.saturating_sub(1),
-            ..now
-        };
-        if self.census.update(count_down).watches_until_next == 0 {
-            let census = Census::take();
-            self.census.update(|_| census);
-        }
-        self.census.get().room
+    fn note_border(&self) -> Option<Room> {
+        self.census.note_border()
+    }
+
+    fn count_mappings_if_due(&self) {
+        self.census.count_if_due();
+    }
+
+    fn segment_start(&self, addr: usize) -> Option<usize> {
+        self.maps.area_from(addr).and_then(|area| area.region.addr().checked_sub(area.offset))
     }
 
     /// The kernel adds zero to the page's first word, atomically. A bad page is an error, not a signal.

@@ -54,7 +54,8 @@ pub(super) struct Userfaultfd {
     bell: AtomicUsize,
     dismissed: AtomicBool,
     stopped: AtomicBool,
-    /// While this is set, the reader counts the reads before which [`Self::has_unread_event`] was true.
+    /// While this is set, the reader takes one event at a time, and counts the reads before which
+    /// [`Self::has_unread_event`] was true.
     pub(super) is_under_test: AtomicBool,
     pub(super) announced_reads: AtomicUsize,
 }
@@ -153,10 +154,11 @@ impl Userfaultfd {
 
     /// The events that are there now. The error is an `errno` other than "none yet".
     pub(super) fn read(&self) -> Result<impl Iterator<Item = Event> + use<>, i32> {
+        let most = if self.is_under_test.load(Relaxed) { 1 } else { MESSAGES_PER_READ };
         // SAFETY: a message holds only integers.
         let (messages, read) = unsafe {
             let mut messages: [uffd_msg; MESSAGES_PER_READ] = mem::zeroed();
-            let read = self.fd.get_tagged().ok_or(libc::EBADF)?.read(&mut messages);
+            let read = self.fd.get_tagged().ok_or(libc::EBADF)?.read(&mut messages[..most]);
             (messages, read)
         };
         let len = read.or_else(|error| {

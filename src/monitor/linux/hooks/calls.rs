@@ -12,7 +12,7 @@ use linux_raw_sys::general::{
 };
 
 use crate::Region;
-use crate::monitor::kernel::{Kernel, Kind};
+use crate::monitor::kernel::Kernel;
 use crate::monitor::linux::process::Process;
 use crate::monitor::listeners::Change;
 use crate::monitor::observer::{Fresh, Observer, Placement};
@@ -36,8 +36,6 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
 pub(super) const PROTECTING: [(&std::ffi::CStr, c_long); 2] =
     [(c"mprotect", libc::SYS_mprotect), (c"pkey_mprotect", libc::SYS_pkey_mprotect)];
 
-/// How many mappings `shmdt` is assumed to pass over, at most, before it finds its segment.
-const SEGMENT_SEARCH: usize = 16;
 const MOVE_RETRIES: usize = 3;
 const DISCARDING_ADVICE: [u32; 6] = [
     MADV_DONTNEED,
@@ -82,7 +80,7 @@ pub(super) fn dispatch(process: &'static Process, call: &Call) -> usize {
         libc::SYS_madvise => hook.madvise(),
         libc::SYS_brk => hook.brk(),
         libc::SYS_shmat => hook.shmat(),
-        libc::SYS_shmdt => hook.unmapping(hook.segment_at(first), || call.run()),
+        libc::SYS_shmdt => hook.unmapping(process.observer.segments.detach(first), || call.run()),
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => {
             // A failure may have changed a part of the range.
             let result = call.run();
@@ -283,6 +281,11 @@ impl Hook<'_> {
             .then(|| self.pages(self.page_start(addr), segment_len(id)?));
         let result = self.unmapping(replaced.flatten(), || self.call.run());
         if let Ok(start) = raw::decode(result) {
+            // An earlier segment there may have gone by other means than `shmdt`. If only its start was
+            // replaced, the rest is no longer known to `shmdt`, and so must not stay cached.
+            if let Some(earlier) = self.process.observer.segments.detach(start) {
+                self.process.observer.report_unmapped(earlier, Change::Possible);
+            }
             // Nothing cheap tells whether a segment has huge pages.
             let pages = segment_len(id).and_then(|len| self.pages(start, len));
             self.mapped_other(pages, start.is_multiple_of(HUGE_PAGE).then_some(HUGE_PAGE));
@@ -290,25 +293,6 @@ impl Hook<'_> {
             pages.inspect(|pages| _ = self.process.observer.pages.remove(Fact::Hooked, *pages));
         }
         result
-    }
-
-    /// The extent of what `shmdt(addr)` would detach. Other calls may have cut the segment into pieces,
-    /// each at its own offset from `addr`. A piece's inode is the segment's id.
-    fn segment_at(&self, addr: usize) -> Option<Region> {
-        let Observer { kernel, pages, .. } = &self.process.observer;
-        if !pages.any(Fact::Segment, Region::new(addr, usize::MAX)) {
-            return None;
-        }
-        let maps = &kernel.maps;
-        let piece =
-            std::iter::successors(maps.area_from(addr), |area| maps.area_from(area.region.end()))
-                .take(SEGMENT_SEARCH)
-                .find(|area| {
-                    area.kind == Kind::SystemV
-                        && area.region.addr().checked_sub(addr) == Some(area.offset)
-                })?;
-        let whole = segment_len(piece.inode as usize).and_then(|len| self.pages(addr, len));
-        Some(whole.map_or(piece.region, |whole| whole.hull(piece.region)))
     }
 }
 

@@ -1,0 +1,75 @@
+//! Memory that is mapped, used and unmapped all the time pays for a watch only if it gets hits.
+
+use pincache::Cache;
+
+use crate::support::rungs::{on_rungs, on_top_rung};
+use crate::support::*;
+use crate::watch_extent::watched_bytes;
+
+fn buffer() -> Block {
+    Block::new(Source::Mmap, pages(16))
+}
+
+fn use_once_each(cache: &TestCache, count: usize) {
+    (0..count).for_each(|_| _ = cache.use_once(buffer().all()));
+}
+
+#[test]
+fn buffers_that_are_used_once_stop_being_watched_until_one_is_used_again() {
+    on_top_rung(|stage| {
+        let cache = stage.cache();
+        use_once_each(&cache, 1000);
+        let block = buffer();
+        let first = cache.use_once(block.all());
+        assert_eq!((watched_bytes(block.all()), cache.stats().idle.entries), (0, 0));
+        assert_ne!(cache.warm(block.all()), first);
+        assert_eq!(watched_bytes(block.all()), block.all().len());
+        cache.warm(buffer().all());
+    });
+}
+
+#[test]
+fn large_buffers_and_hooks_alone_are_cached_all_the_same() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        use_once_each(&cache, 1000);
+        cache.warm(Block::new(Source::Mmap, 2 << 20).all());
+    });
+    on_rungs(&[pincache::Rung::Hooks], |stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        use_once_each(&cache, 1000);
+        cache.warm(buffer().all());
+    });
+}
+
+#[test]
+fn a_mixed_workload_loses_less_than_a_point_of_its_hit_rate() {
+    on_top_rung(|stage| {
+        let mut worst = 0;
+        for once_between in [1, 20, 128, 129, 500] {
+            let cache = stage.build(Cache::builder(), Backend::counting());
+            let rounds = 20;
+            for _ in 0..rounds {
+                use_once_each(&cache, once_between);
+                let block = buffer();
+                (0..2).for_each(|_| _ = cache.use_once(block.all()));
+            }
+            let (lost, requests) =
+                (rounds - cache.stats().hits, rounds * (once_between as u64 + 2));
+            assert!(lost * 100 < requests, "{lost} of {requests}");
+            worst = worst.max(lost);
+        }
+        assert!(worst > 0, "the control: the policy never set in");
+    });
+}
+
+#[test]
+fn a_miss_in_a_new_mapping_has_only_the_next_of_that_size_watched_in_advance() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let is_watched = |block: Block| watched_bytes(block.all()) > 0;
+        let block = || Block::new(Source::Mmap, pages(700));
+        cache.warm(block().all());
+        assert_eq!([is_watched(block()), is_watched(block())], [true, false]);
+    });
+}
