@@ -47,7 +47,8 @@ pub(crate) struct Cold {
     tracker: unmodelled::AtomicPtr<Tracker>,
 }
 
-impl Payload for Registered {
+// SAFETY: the parts have integers and optional pointers, and a state word of zero takes no hold.
+unsafe impl Payload for Registered {
     type Warm = SharedCell<HandleWord>;
     type Cold = Cold;
 
@@ -58,6 +59,11 @@ impl Payload for Registered {
             // SAFETY: it came from `track`, and only an `Entry` can borrow it (rule 6).
             drop(unsafe { Arc::from_raw(tracker) });
         }
+    }
+
+    #[cfg(pincache_loom)]
+    fn zero(&self) {
+        self.state.zero();
     }
 }
 
@@ -102,7 +108,9 @@ impl<'a> Entry<'a> {
         }
         let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0;
         // SAFETY: the caller's promise.
-        unsafe { self.state.begin(lifetime, descriptor.identity.is_some(), fits_slot) };
+        unsafe {
+            self.state.begin(lifetime, descriptor.identity.is_some(), fits_slot, self.wipes())
+        };
     }
 
     pub(crate) fn memory(self) -> Memory {

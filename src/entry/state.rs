@@ -41,6 +41,11 @@ const WIDE_ADDRESS: u64 = 1 << 8;
 /// Memory that no hook saw being mapped, so each hit must ask the monitor first.
 const UNHOOKED: u64 = 1 << 9;
 
+/// The word of an entry whose memory the tree has wiped. No living entry has it (entry rule 4).
+const WIPED: u64 = 0;
+/// Odd and large, so that after each wipe the generations start far from where they did before.
+const GENERATIONS_PER_WIPE: u64 = 40_503;
+
 /// Slots are for entries whose release decides nothing, and whose hit checks nothing else.
 const NO_HAZARDS: u64 = INVALID | PENDING | TRANSIENT | DEVICE | WIDE_ADDRESS | UNHOOKED;
 
@@ -174,6 +179,12 @@ impl Snapshot {
         self.0 & GENERATION_BITS
     }
 
+    /// Whether this is the generation that was `seen`.
+    #[inline(always)]
+    fn is_still(self, seen: Self) -> bool {
+        self.generation() == seen.generation() && self.0 != WIPED
+    }
+
     /// Whether dropping one reference leaves nothing to decide.
     fn has_spare_reference(self) -> bool {
         debug_assert!(self.references() > 0);
@@ -231,10 +242,26 @@ impl State {
     ///
     /// # Safety
     /// The entry is vacant, and the caller is its tree's writer.
-    pub(super) unsafe fn begin(&self, lifetime: Lifetime, device: bool, fits_slot: bool) {
-        let generation = self.0.load(Relaxed).wrapping_add(ONE_GENERATION) & GENERATION_BITS;
+    pub(super) unsafe fn begin(
+        &self,
+        lifetime: Lifetime,
+        device: bool,
+        fits_slot: bool,
+        wipes: u64,
+    ) {
+        let last = match self.0.load(Relaxed) {
+            WIPED => wipes.wrapping_mul(GENERATIONS_PER_WIPE * ONE_GENERATION),
+            word => word,
+        };
+        let generation = last.wrapping_add(ONE_GENERATION) & GENERATION_BITS;
         let kind = (u64::from(device) * DEVICE) | (u64::from(!fits_slot) * WIDE_ADDRESS);
         self.0.store(generation | PENDING | ONE_REFERENCE | lifetime.flags() | kind, Release);
+    }
+
+    /// Release, since the kernel interrupts every processor that could still see the old page.
+    #[cfg(pincache_loom)]
+    pub(super) fn zero(&self) {
+        self.0.store(WIPED, Release);
     }
 
     #[inline(always)]
@@ -310,7 +337,7 @@ impl State {
     #[inline(never)]
     fn join(&self, now: Snapshot, seen: Snapshot, group: Groups) -> bool {
         self.transition_from(now, AcqRel, |now| {
-            let allowed = now.takes_hazards() && now.generation() == seen.generation();
+            let allowed = now.takes_hazards() && now.is_still(seen);
             ((allowed && !now.any(group.0)).then_some(now.0 | group.0), allowed)
         })
     }
@@ -322,9 +349,8 @@ impl State {
     pub(super) fn try_reference(&self, seen: Snapshot) -> bool {
         let refused = INVALID | (NO_HAZARDS & !seen.0);
         self.transition_from(seen, AcqRel, |now| {
-            let allowed = !now.any(refused)
-                && now.generation() == seen.generation()
-                && now.references() < MAX_REFERENCES;
+            let allowed =
+                !now.any(refused) && now.is_still(seen) && now.references() < MAX_REFERENCES;
             (allowed.then_some(now.0 + ONE_REFERENCE), allowed)
         })
     }

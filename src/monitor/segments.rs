@@ -15,7 +15,8 @@ struct Piece {
     detached: AtomicBool,
 }
 
-impl Payload for Piece {
+// SAFETY: it is one flag.
+unsafe impl Payload for Piece {
     type Warm = ();
     type Cold = ();
 }

@@ -34,7 +34,8 @@ const KIND_SHIFT: u32 = 4;
 #[derive(Default)]
 struct Vma(AtomicU32);
 
-impl Payload for Vma {
+// SAFETY: it is one integer.
+unsafe impl Payload for Vma {
     type Warm = ();
     type Cold = ();
 }

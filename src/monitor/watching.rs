@@ -26,7 +26,7 @@ pub(super) const SMALL_MAPPING: usize = size(8 << 20, BLOCK);
 /// glibc reserves its arenas in aligned blocks of this size, and grows them with `mprotect`.
 const ARENA_ALIGNMENT: usize = 64 << 20;
 /// How long a miss lets hooked calls pass before it watches their pages all the same: about 3 ms.
-const POLLS_FOR_CALLS: usize = size(72, 2);
+const POLLS_FOR_CALLS: usize = size(72, 0);
 
 impl<K: Kernel> Observer<K> {
     /// Watches `wanted`, which lies in `mapping`, and records that. Tells whether it is watched.

@@ -40,6 +40,21 @@ pub(crate) fn populate(region: Region) {
     advise(region, libc::MADV_POPULATE_WRITE);
 }
 
+/// Gives back the pages that lie wholly in `region`, unless they are locked.
+///
+/// # Safety
+/// The memory is the caller's, and any of it may turn into zeros.
+#[cfg(not(pincache_loom))]
+pub(crate) unsafe fn discard(region: Region) {
+    let page_size = page_size();
+    let pages = Region::between(
+        region.addr().next_multiple_of(page_size),
+        region.end() / page_size * page_size,
+    );
+    // SAFETY: the caller's promise. It goes through libc, so that it need not wait for the reader.
+    unsafe { libc::madvise(pages.addr() as *mut libc::c_void, pages.len(), libc::MADV_DONTNEED) };
+}
+
 /// For advice that leaves the contents as they are.
 fn advise(region: Region, advice: i32) {
     if let Some(pages) = region.whole_pages(page_size()) {

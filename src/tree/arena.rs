@@ -1,15 +1,16 @@
-//! The memory of a tree's items or nodes. It only grows, and is freed all at once.
+//! The memory of a tree's items or nodes. Its addresses only grow, and are freed all at once.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
 use crate::Region;
 use crate::os::{self, HUGE_PAGE};
+use crate::sync::size;
 
 /// From this size on a hit mostly waits for the TLB, and half an unused huge page is a small waste.
 const HUGE_PAGES_FROM: usize = 16 << 20;
-/// Page faults are a fifth of a miss in a growing cache, and cost less in bulk.
-const POPULATED_AT_ONCE: usize = 64 << 10;
+/// The most that is made at once. Page faults are a fifth of a miss in a growing cache, and cost less in bulk.
+const SLAB_BYTES: usize = 64 << 10;
 /// It tells the C library's allocator that a failure is handled, and needs none of its reserve.
 const BLOCK_ALIGN: usize = 4096;
 
@@ -29,39 +30,40 @@ impl<T> Default for Arena<T> {
 }
 
 impl<T> Arena<T> {
+    #[cfg(all(test, not(pincache_loom)))]
     pub(super) fn len(&self) -> usize {
         self.len
     }
 
-    /// Makes a value that stays at its address until the arena is dropped. `None` if there is no memory.
+    /// Makes a slab of values, which stay at their addresses until the arena is dropped. `None` if there
+    /// is no memory.
     ///
     /// # Safety
     /// `init` writes a whole `T` to the place that it is given.
-    pub(super) unsafe fn make(&mut self, init: impl FnOnce(NonNull<T>)) -> Option<NonNull<T>> {
-        const { assert!(size_of::<T>() > 0 && size_of::<T>() <= POPULATED_AT_ONCE) };
+    pub(super) unsafe fn make(&mut self, init: unsafe fn(*mut T)) -> Option<NonNull<[T]>> {
+        const { assert!(size_of::<T>() > 0 && size_of::<T>() <= SLAB_BYTES) };
         if self.room_in_last_block == 0 {
             self.add_block()?;
         }
         let (block, layout) = self.blocks[self.blocks.len() - 1];
-        let index = layout.size() / size_of::<T>() - self.room_in_last_block;
-        let at_once = POPULATED_AT_ONCE / size_of::<T>();
-        if layout.size() >= POPULATED_AT_ONCE && index.is_multiple_of(at_once) {
-            let addr = block.addr().get() + index * size_of::<T>();
-            os::populate(Region::new(addr, at_once.min(self.room_in_last_block) * size_of::<T>()));
+        let count = size(SLAB_BYTES / size_of::<T>(), 1).min(self.room_in_last_block);
+        // SAFETY: the places are inside the block, aligned, and given out once.
+        let first = unsafe { block.add(layout.size() / size_of::<T>() - self.room_in_last_block) };
+        if layout.size() >= SLAB_BYTES {
+            os::populate(Region::new(first.addr().get(), count * size_of::<T>()));
         }
-        // SAFETY: the place is inside the block, aligned, and given out once.
-        let place = unsafe { block.add(index) };
-        init(place);
-        self.room_in_last_block -= 1;
-        self.len += 1;
-        Some(place)
+        // SAFETY: as above, and the caller's promise.
+        (0..count).for_each(|index| unsafe { init(first.add(index).as_ptr()) });
+        self.room_in_last_block -= count;
+        self.len += count;
+        Some(NonNull::slice_from_raw_parts(first, count))
     }
 
     /// Doubles the arena, up to a huge page at a time.
     #[cold]
     fn add_block(&mut self) -> Option<()> {
         self.blocks.try_reserve(1).ok()?;
-        let bytes = self.len() * size_of::<T>();
+        let bytes = self.len * size_of::<T>();
         let huge = bytes >= HUGE_PAGES_FROM;
         let align = if huge { HUGE_PAGE } else { align_of::<T>().max(BLOCK_ALIGN) };
         let layout = Layout::from_size_align(bytes.clamp(size_of::<T>(), HUGE_PAGE), align)

@@ -9,19 +9,23 @@
 //! | [`Candidate`] | yes | unknown |
 //! | [`ItemRef`] | yes | yes |
 //!
-//! Async-signal-safe, but for what the writer calls: `Payload::clear` and `Batch::init`.
+//! Async-signal-safe, but for what the writer calls: `Payload::clear`, `Batch::init` and `Unit`.
 
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
 
+use super::slabs::{Label, Unit};
 use crate::Region;
-use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Relaxed, SharedCell, size};
+use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Counter, Relaxed, SharedCell, size};
 
 /// What a tree keeps with each range. Lookups find it in the range's own cache line.
 ///
 /// The parts are made once and then reused, so whatever changes in them must be atomic or a cell.
-pub(crate) trait Payload: Default + Send + Sync + 'static {
+///
+/// # Safety
+/// All zeros is a value of each part. A search without protection may meet it, with an empty range.
+pub(crate) unsafe trait Payload: Default + Send + Sync + 'static {
     /// A part that is often read after a lookup.
     type Warm: Default + Send + Sync;
     /// A part that lookups do without.
@@ -32,6 +36,10 @@ pub(crate) trait Payload: Default + Send + Sync + 'static {
     /// # Safety
     /// No [`ItemRef`] to the item is left.
     unsafe fn clear(_cold: &Self::Cold) {}
+
+    /// What the kernel does to a discarded page.
+    #[cfg(pincache_loom)]
+    fn zero(&self) {}
 }
 
 /// The address of every item is a multiple of this.
@@ -60,13 +68,15 @@ pub(super) struct Links<P: Payload> {
 #[repr(C, align(4096))]
 pub(super) struct Batch<P: Payload> {
     items: [Item<P>; BATCH_LEN],
-    /// The exposed address of what owns the tree.
-    owner: usize,
+    /// These three are its [`Label`].
+    owner: Counter,
+    slab: Counter,
+    wipes: Counter,
     warm: [P::Warm; BATCH_LEN],
     links: [Links<P>; BATCH_LEN],
 }
 
-/// One short of a page of items, which leaves room for `owner`.
+/// One short of a page of items, which leaves room for the label.
 const BATCH_LEN: usize = size(127, 1);
 
 impl<P: Payload> Batch<P> {
@@ -74,14 +84,15 @@ impl<P: Payload> Batch<P> {
     ///
     /// # Safety
     /// `batch` is writable.
-    pub(super) unsafe fn init(batch: NonNull<Self>, owner: *const ()) {
+    pub(super) unsafe fn init(batch: *mut Self) {
         // An item finds its batch by rounding its address down.
         const { assert!(size_of::<[Item<P>; BATCH_LEN]>() <= align_of::<Self>()) };
         const { assert!(align_of::<Item<P>>() == ITEM_ALIGN) };
-        let batch = batch.as_ptr();
         // SAFETY: the caller's promise.
         unsafe {
-            (&raw mut (*batch).owner).write(owner.expose_provenance());
+            (&raw mut (*batch).owner).write(Counter::default());
+            (&raw mut (*batch).slab).write(Counter::default());
+            (&raw mut (*batch).wipes).write(Counter::default());
             for index in 0..BATCH_LEN {
                 (&raw mut (*batch).items[index]).write(Item::default());
                 (&raw mut (*batch).warm[index]).write(P::Warm::default());
@@ -94,18 +105,44 @@ impl<P: Payload> Batch<P> {
             }
         }
     }
+}
 
-    /// # Safety
-    /// `batch` points to a batch.
-    pub(super) unsafe fn items(
-        batch: NonNull<Self>,
-    ) -> impl DoubleEndedIterator<Item = ItemPtr<P>> {
+impl<P: Payload> Unit for ItemPtr<P> {
+    type Value = Batch<P>;
+
+    unsafe fn label(
+        batch: NonNull<Batch<P>>,
+        label: Label,
+    ) -> impl DoubleEndedIterator<Item = Self> {
+        // SAFETY: the caller's promise.
+        let Batch { owner, slab, wipes, .. } = unsafe { batch.as_ref() };
+        owner.set(label.owner as u64);
+        slab.set(label.slab as u64);
+        wipes.set(label.wipes as u64);
         // SAFETY: the items come first in a batch.
         (0..BATCH_LEN).map(move |index| ItemPtr(unsafe { batch.cast::<Item<P>>().add(index) }))
+    }
+
+    #[inline]
+    unsafe fn slab(self) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.candidate() }.batch_and_index().0.slab.get() as usize
+    }
+
+    #[cfg(pincache_loom)]
+    unsafe fn zero(self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let item = self.candidate();
+            item.set_region(Region::new(0, 0));
+            item.links().next_in_chain.store(ptr::null_mut(), Relaxed);
+            P::zero(&item);
+        }
     }
 }
 
 /// The address of an item, for keeping in a list. It promises nothing.
+#[repr(transparent)]
 pub(crate) struct ItemPtr<P>(NonNull<Item<P>>);
 
 // SAFETY: it gives only shared access, and only through `unsafe` methods.
@@ -212,7 +249,12 @@ impl<'t, P: Payload> Candidate<'t, P> {
     /// The owner that the tree's [`Writer`](super::Writer) was made with.
     #[inline(always)]
     pub(crate) fn owner(self) -> *const () {
-        ptr::with_exposed_provenance(self.batch_and_index().0.owner)
+        ptr::with_exposed_provenance(self.batch_and_index().0.owner.get() as usize)
+    }
+
+    /// How often the item's memory has been wiped.
+    pub(crate) fn wipes(self) -> u64 {
+        self.batch_and_index().0.wipes.get()
     }
 
     #[inline(always)]

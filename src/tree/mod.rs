@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | the index | a radix tree for each size class, like a page table | [`radix`] |
 //! | safe walks | read-copy-update (RCU) | [`readers`], [`writer`] |
-//! | walks with no protection | type-stable memory, like Linux's `SLAB_TYPESAFE_BY_RCU` | [`item`], [`arena`] |
+//! | walks with no protection | type-stable memory, like Linux's `SLAB_TYPESAFE_BY_RCU` | [`item`], [`arena`], [`slabs`] |
 //! | removal from a hook | a Treiber stack, grdma's *GC list* | [`gc`] |
 
 mod arena;
@@ -15,6 +15,7 @@ mod gc;
 mod item;
 mod radix;
 mod readers;
+mod slabs;
 mod spare;
 #[cfg(all(test, not(pincache_loom)))]
 mod tests;

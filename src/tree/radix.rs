@@ -22,8 +22,9 @@ use super::arena::Arena;
 use super::gc::GcStack;
 use super::item::{Batch, Candidate, Payload};
 use super::readers::Readers;
+use super::slabs::{Label, Unit};
 use crate::Region;
-use crate::sync::{Acquire, AtomicPtr, AtomicU64, Relaxed, SharedCell, fill, size};
+use crate::sync::{Acquire, AtomicPtr, AtomicU64, Counter, Relaxed, SharedCell, fill, size};
 
 const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
@@ -44,13 +45,30 @@ pub(super) struct Node {
     pub(super) occupied: SharedCell<usize>,
     /// The writer lists unlinked nodes by it.
     pub(super) next_spare: SharedCell<Option<NodePtr>>,
+    slab: Counter,
 }
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(super) struct NodePtr(pub(super) NonNull<Node>);
 
 // SAFETY: nodes are `Sync`, and belong to the tree that the writer keeps alive.
 unsafe impl Send for NodePtr {}
+
+impl Unit for NodePtr {
+    type Value = Node;
+
+    unsafe fn label(node: NonNull<Node>, label: Label) -> impl DoubleEndedIterator<Item = Self> {
+        // SAFETY: the caller's promise.
+        unsafe { node.as_ref() }.slab.set(label.slab as u64);
+        iter::once(Self(node))
+    }
+
+    unsafe fn slab(self) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.as_ref() }.slab.get() as usize
+    }
+}
 
 impl Node {
     /// Makes an empty node in place, since it is too large for a small stack.
@@ -63,6 +81,7 @@ impl Node {
             fill(&raw mut (*node).links, || AtomicPtr::new(ptr::null_mut()));
             (&raw mut (*node).occupied).write(SharedCell::new(0));
             (&raw mut (*node).next_spare).write(SharedCell::new(None));
+            (&raw mut (*node).slab).write(Counter::default());
         }
     }
 
@@ -84,7 +103,8 @@ impl Node {
 
 pub(super) struct Arenas<P: Payload> {
     pub(super) batches: Arena<Batch<P>>,
-    pub(super) nodes: Arena<Node>,
+    /// By level.
+    pub(super) nodes: [Arena<Node>; DEPTH],
     pub(super) have_writer: bool,
 }
 
@@ -101,7 +121,7 @@ pub(crate) struct Tree<P: Payload> {
 impl<P: Payload> Tree<P> {
     pub(crate) fn new() -> Self {
         let arenas =
-            Arenas { batches: Arena::default(), nodes: Arena::default(), have_writer: false };
+            Arenas { batches: Arena::default(), nodes: Default::default(), have_writer: false };
         Self {
             classes: AtomicU64::new(0),
             roots: array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),

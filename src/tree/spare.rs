@@ -59,6 +59,7 @@ impl<T: Linked + 'static> Stack<T> {
         Some(top)
     }
 
+    #[cfg(pincache_loom)]
     pub(super) fn iter(&self) -> impl Iterator<Item = T> {
         // SAFETY: as in `pop`.
         iter::successors(self.top, |value| unsafe { value.link().get() })

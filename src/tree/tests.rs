@@ -11,7 +11,8 @@ use crate::Region;
 #[derive(Default)]
 struct Nothing;
 
-impl Payload for Nothing {
+// SAFETY: it has no fields.
+unsafe impl Payload for Nothing {
     type Warm = ();
     type Cold = ();
 }
@@ -121,7 +122,7 @@ fn churn(writer: &mut Writer<Nothing>, rounds: std::ops::Range<usize>) {
 }
 
 fn nodes(tree: &Tree<Nothing>) -> usize {
-    tree.memory.lock().unwrap().nodes.len()
+    tree.memory.lock().unwrap().nodes.iter().map(super::arena::Arena::len).sum()
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! The tree's one writer: it links items, unlinks them, and recycles them after a grace period.
 
 use std::sync::{Arc, MutexGuard, PoisonError};
-use std::{mem, ptr};
+use std::{iter, mem, ptr};
 
 use super::item::{Batch, Candidate, ItemPtr, ItemRef, Payload};
 use super::radix::{Arenas, DEPTH, Node, NodePtr, Tree, class_of, shift_of};
 use super::readers::GracePeriod;
+use super::slabs::Slabs;
 use super::spare::Unlinked;
 use super::view::View;
 use crate::Region;
@@ -19,7 +20,9 @@ const RECYCLE_AFTER: usize = size(32, 1);
 pub(crate) struct Writer<P: Payload, O = Tree<P>> {
     owner: Arc<O>,
     len: usize,
-    free: Unlinked<P>,
+    free_items: Slabs<ItemPtr<P>>,
+    /// By level.
+    free_nodes: [Slabs<NodePtr>; DEPTH],
     /// Unlinked since the readers' counts last swapped roles, and before that.
     newer_limbo: Unlinked<P>,
     older_limbo: Unlinked<P>,
@@ -33,7 +36,8 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         Self {
             owner,
             len: 0,
-            free: Unlinked::default(),
+            free_items: Slabs::default(),
+            free_nodes: Default::default(),
             newer_limbo: Unlinked::default(),
             older_limbo: Unlinked::default(),
         }
@@ -83,8 +87,9 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
     ) -> Option<ItemRef<'_, P>> {
         let (class, slot) = place_of(region);
         self.stock_up()?;
+        let owner = Arc::as_ptr(&self.owner).expose_provenance();
         // SAFETY: it is this tree's, and only a later call can recycle it.
-        let item = unsafe { self.free.items.pop()?.as_ref() };
+        let item = unsafe { self.free_items.take(owner).as_ref() };
         // SAFETY: it is vacant.
         unsafe { item.set_region(region) };
         init(item);
@@ -96,7 +101,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         unsafe {
             for level in (0..DEPTH).rev() {
                 let node = Node::follow(link).unwrap_or_else(|| {
-                    let NodePtr(node) = self.free.nodes[level].pop().expect("there is a stock");
+                    let NodePtr(node) = self.free_nodes[level].take(owner);
                     link.store(node.as_ptr().cast(), Release);
                     count_link(tree, class, parent, true);
                     node.as_ref()
@@ -162,11 +167,16 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
             GracePeriod::Pending => return,
         }
         self.take_garbage().for_each(collect);
-        for item in self.older_limbo.items.iter() {
-            // SAFETY: it is this tree's, and was removed a grace period ago.
-            unsafe { P::clear(item.candidate().cold()) };
+        // SAFETY: they are this tree's, and were removed a grace period ago.
+        unsafe {
+            while let Some(item) = self.older_limbo.items.pop() {
+                P::clear(item.candidate().cold());
+                self.free_items.give_back(item);
+            }
+            for (limbo, free) in iter::zip(&mut self.older_limbo.nodes, &mut self.free_nodes) {
+                iter::from_fn(|| limbo.pop()).for_each(|node| free.give_back(node));
+            }
         }
-        self.free.take_from(&mut self.older_limbo);
         mem::swap(&mut self.older_limbo, &mut self.newer_limbo);
     }
 
@@ -191,7 +201,8 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
     /// The tree is never searched without protection.
     pub(crate) unsafe fn free_memory(&mut self) {
         if self.is_empty() && self.has_no_readers() && self.take_garbage().next().is_none() {
-            [self.free, self.newer_limbo, self.older_limbo] = Default::default();
+            [self.newer_limbo, self.older_limbo] = Default::default();
+            (self.free_items, self.free_nodes) = Default::default();
             let mut arenas = arenas(self.tree());
             (arenas.batches, arenas.nodes) = Default::default();
         }
@@ -199,34 +210,17 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
 
     /// Makes sure of an item and of a node for each level, so that an insertion cannot fail half way.
     fn stock_up(&mut self) -> Option<()> {
-        if self.free.items.len() == 0 {
-            self.add_batch()?;
-        }
-        for level in 0..DEPTH {
-            if self.free.nodes[level].len() == 0 {
-                self.add_node(level)?;
+        let tree = (*self.owner).as_ref();
+        // SAFETY: each `init` makes a whole value, in this tree's arena.
+        unsafe {
+            if !self.free_items.has_room() {
+                self.free_items.add(|| arenas(tree).batches.make(Batch::<P>::init))?;
             }
-        }
-        Some(())
-    }
-
-    #[cold]
-    fn add_batch(&mut self) -> Option<()> {
-        let owner = Arc::as_ptr(&self.owner).cast();
-        // SAFETY: `init` makes a whole batch in the arena's place, and its items are new.
-        unsafe {
-            let batch = arenas(self.tree()).batches.make(|place| Batch::<P>::init(place, owner))?;
-            Batch::items(batch).rev().for_each(|item| self.free.items.push(item));
-        }
-        Some(())
-    }
-
-    #[cold]
-    fn add_node(&mut self, level: usize) -> Option<()> {
-        // SAFETY: `init` makes a whole node, which is new.
-        unsafe {
-            let node = arenas(self.tree()).nodes.make(|place| Node::init(place.as_ptr()))?;
-            self.free.nodes[level].push(NodePtr(node));
+            for (level, free) in self.free_nodes.iter_mut().enumerate() {
+                if !free.has_room() {
+                    free.add(|| arenas(tree).nodes[level].make(Node::init))?;
+                }
+            }
         }
         Some(())
     }

@@ -123,6 +123,27 @@ fn refills_that_do_merge_cost_no_entry_however_many_they_are() {
     });
 }
 
+#[test]
+fn a_cache_that_lives_on_gives_back_the_memory_of_its_dead_entries() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder().max_bytes(usize::MAX), Backend::counting());
+        // Far apart they take tree nodes, and close together entries.
+        for (count, stride) in [(scaled(10_000), 2 * MIB), (scaled(400_000), pages(2))] {
+            for _round in 0..2 {
+                let memory = Mapping::new(count * stride / page_size() + 1);
+                let buffer = |index: usize| Region::new(memory.all().addr() + index * stride, 1);
+                (0..count).for_each(|index| _ = cache.warm(buffer(index)));
+                let full = process::resident_kib();
+                drop(memory);
+                cache.collect();
+                let freed = full.saturating_sub(process::resident_kib());
+                let expected = count * if stride == 2 * MIB { 4096 } else { 100 } / 1024;
+                assert!(freed as usize + 4096 >= expected * 9 / 10, "{freed} of {expected} KiB");
+            }
+        }
+    });
+}
+
 /// No hook would join the pieces for its owner's `mremap`.
 #[test]
 fn a_mapping_that_was_made_inline_is_not_split() {

@@ -2,7 +2,7 @@
 //! no registrar.
 
 use pincache::{ErrorKind, Mode};
-use pincache_loom_tests::{World, check, region};
+use pincache_loom_tests::{World, check, check_large, region};
 
 /// Races a `find` of page 0, which is cached, with `rival`. That tells whether it met a holder.
 fn assert_only_a_finder_holds(world: &World, rival: fn(&World) -> bool) {
@@ -80,4 +80,27 @@ fn a_find_never_holds_the_entry_that_took_the_place_of_its_own() {
             assert!(!rival.join().unwrap(), "nobody asked for page 2, and it was held");
         });
     }
+}
+
+/// Freeing the second entry wipes the first one's memory, and the two misses use it again. The first
+/// round of evictions leaves its generation at zero, like that of a wiped word.
+#[test]
+fn a_find_holds_nothing_in_memory_that_was_wiped() {
+    check_large(|| {
+        let world = World::with(|cache| cache.hard_max_regions(3));
+        let _occupant = (world.warm(6..7), world.hold(6..7));
+        world.touch(0..1);
+        assert!(world.cache.evict_one());
+        world.warm(0..1);
+        world.touch(2..3);
+        let rival = world.spawn(|world| {
+            world.cache.flush();
+            let both = [3, 4].map(|page| world.request(page..page + 1, Mode::Cached));
+            both.iter().flatten().for_each(|held| _ = held.key());
+        });
+        world.finds(0..1);
+        rival.join().unwrap();
+        drop(_occupant);
+        world.finish(0..1);
+    });
 }

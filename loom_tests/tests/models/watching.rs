@@ -100,7 +100,7 @@ fn a_page_that_is_cached_during_a_retreat_stays_watched() {
                 let is_watched = world.memory.is_watched(0);
                 assert!(is_watched || !world.finds(0..1), "an unwatched page was cached");
             };
-            world.with_reader(|world| world.race(miss, |world| hooked_discard(world, 3..4)));
+            world.with_reader(|world| world.race(|world| hooked_discard(world, 3..4), miss));
             world.touch(0..1);
             assert!(world.memory.is_watched(0), "an unwatched page was cached");
             world.finish(0..1);
