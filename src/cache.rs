@@ -275,6 +275,13 @@ impl<R: Registrar> Cache<R> {
     }
 }
 
+#[cfg(pincache_loom)]
+impl<R> Cache<R> {
+    pub(crate) fn reaper(&self) -> Option<&Reaper> {
+        self.owner.reaper.as_ref()
+    }
+}
+
 impl<R> Clone for Cache<R> {
     fn clone(&self) -> Self {
         Self {

@@ -5,14 +5,14 @@
 //! asks each cache's reaper, and waits only while that makes progress.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering::*};
 use std::time::{Duration, Instant};
 use std::{process, ptr};
 
 use crate::os::OwnPage;
 use crate::os::cancel::uncancelled;
 use crate::store::Store;
-use crate::sync::{poll, wait_until};
+use crate::sync::{AtomicU64, poll, wait_until};
 
 /// A fork goes ahead when the caches have deregistered nothing for this long.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -65,12 +65,12 @@ impl FlushRequests {
         }
     }
 
-    fn ask(&self) {
+    pub(crate) fn ask(&self) {
         self.asked.fetch_add(1, Relaxed);
         self.store.doorbell.ring_urgently();
     }
 
-    fn is_served(&self) -> bool {
+    pub(crate) fn is_served(&self) -> bool {
         self.served.load(Acquire) == self.asked.load(Relaxed)
     }
 }

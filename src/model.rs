@@ -1,5 +1,6 @@
 //! The door through which the loom models reach the library's insides. It exists only in their build.
 
+pub use crate::monitor::exclusion::PatchExclusion;
 pub use crate::monitor::kernel::{Event, Kernel, Kind, Mapping};
 pub use crate::monitor::modelled::{lose_hooks, observer};
 pub use crate::monitor::observer::{Fresh, Observer, Placement};
@@ -24,6 +25,18 @@ pub fn build<K: Kernel, R: Registrar>(
 /// Does what a thread's destructors do as it exits.
 pub fn exit_thread() {
     crate::entry::thread_id::give_back();
+}
+
+/// Does what `exit` does before its handlers.
+pub fn begin_exit() {
+    crate::os::exit::begin();
+}
+
+/// Does what `fork` does for one cache, with endless patience.
+pub fn flush_before_fork<R>(cache: &Cache<R>) {
+    let flushes = &cache.reaper().expect("the cache has a reaper").flushes;
+    flushes.ask();
+    crate::sync::wait_until(|| flushes.is_served());
 }
 
 /// The doorbell of a reaper that lingers for ever.

@@ -23,7 +23,7 @@ const STACK: usize = 512 << 10;
 
 pub(crate) struct Reaper {
     thread: Mutex<Option<BareThread>>,
-    flushes: Arc<FlushRequests>,
+    pub(crate) flushes: Arc<FlushRequests>,
 }
 
 impl Reaper {

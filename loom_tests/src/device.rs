@@ -34,6 +34,8 @@ struct Records {
     peak: u32,
     /// The cache catches a registrar's panic, so complaints wait for the end of the model.
     deregistered_twice: bool,
+    only_thread: Option<thread::ThreadId>,
+    called_by_another: bool,
 }
 
 impl Device {
@@ -54,6 +56,13 @@ impl Device {
     /// Makes its keys work as a key table's do. Call it before the first registration.
     pub fn serve_in_software(&self) {
         self.records().serves_in_software = true;
+    }
+
+    /// Shuts the driver down, but for the exit handlers of the calling thread.
+    pub fn serve_only_this_thread(&self) {
+        // Shows loom that this races with `deregister`.
+        self.live_keys();
+        self.records().only_thread = Some(thread::current().id());
     }
 
     /// Starts a remote access to `pages` through a software key.
@@ -80,6 +89,7 @@ impl Device {
     /// How many are live.
     pub fn live(&self) -> u32 {
         assert!(!self.records().deregistered_twice, "a key was deregistered twice");
+        assert!(!self.records().called_by_another, "a driver was called after its shutdown");
         self.live_keys().count_ones()
     }
 
@@ -133,6 +143,8 @@ impl Registrar for Device {
         let was_live = self.live.fetch_and(!(1 << key), Relaxed) & (1 << key) != 0;
         let mut records = self.records();
         records.deregistered_twice |= !was_live;
+        records.called_by_another |=
+            records.only_thread.is_some_and(|it| it != thread::current().id());
         records.in_use -= u32::from(was_live);
         self.sleeper.lock().unwrap().take().inspect(|sleeper| sleeper.unpark());
         Ok(())

@@ -45,7 +45,8 @@
 //! |---|---|---|
 //! | the budget's | its LRU, totals and pending deregistrations, and its caches' tree writers | a tree's arenas, a revocation's outcome |
 //! | the VMA cache's | its tree's writer, across the system calls of one query | a tree's arenas |
-//! | the monitors' session | their start and end, and the verdict of userfaultfd's self-test | the VMA cache's |
+//! | the segment list's | its tree's writer | a tree's arenas |
+//! | the monitors' session | their start and end, and the verdict of userfaultfd's self-test | the last two |
 //! | a tree's arenas | the memory of items and nodes | |
 //! | a revocation's outcome | the result of one deregistration | |
 //! | the reaper's handle | the right to join its thread | |

@@ -9,6 +9,7 @@
 #![cfg_attr(any(not(target_env = "gnu"), target_feature = "crt-static"), allow(dead_code))]
 
 mod client;
+pub(crate) mod exclusion;
 mod fast_path;
 mod fresh;
 mod health;

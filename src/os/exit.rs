@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::OwnPage;
 use super::cancel::uncancelled;
-use crate::sync::wait_until;
+use crate::sync::{self, wait_until};
 
 const EXITING: u32 = 1;
 const ONE_CALL: u32 = 2;
@@ -39,13 +39,31 @@ static STATE: OwnPage<State> = OwnPage(State {
     gate: AtomicU32::new(0),
 });
 
+fn calls() -> &'static sync::AtomicU32 {
+    cfg_if::cfg_if! {
+        if #[cfg(pincache_loom)] {
+            loom::lazy_static!(static ref CALLS: sync::AtomicU32 = Default::default(););
+            &CALLS
+        } else {
+            &STATE.0.calls
+        }
+    }
+}
+
 /// Runs `call`, and has `exit` wait for it, unless `exit` has begun.
 pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
-    let calls = &STATE.0.calls;
-    let result = (calls.fetch_add(ONE_CALL, Relaxed) & EXITING == 0).then(call);
-    // Release pairs with `begin`. It saturates for a call that forked, and has returned in the child.
-    let _ = calls.fetch_update(Release, Relaxed, |calls| calls.checked_sub(ONE_CALL));
-    result
+    struct UnderWay;
+
+    impl Drop for UnderWay {
+        fn drop(&mut self) {
+            // Release pairs with `begin`. It saturates for a call that forked, and has returned in the child.
+            let _ = calls().fetch_update(Release, Relaxed, |calls| calls.checked_sub(ONE_CALL));
+        }
+    }
+
+    let is_allowed = calls().fetch_add(ONE_CALL, Relaxed) & EXITING == 0;
+    let _under_way = UnderWay;
+    is_allowed.then(call)
 }
 
 /// For a value whose destructor is user code. Once `exit` has begun it is leaked.
@@ -56,26 +74,29 @@ pub(crate) fn drop_unless_exiting<T>(value: T) {
 }
 
 pub(crate) fn has_begun() -> bool {
-    STATE.0.calls.load(Relaxed) & EXITING != 0
+    calls().load(Relaxed) & EXITING != 0
 }
 
-extern "C" fn begin() {
-    let calls = &STATE.0.calls;
-    if calls.fetch_or(EXITING, Acquire) & EXITING == 0 {
-        wait_patiently(|| calls.load(Acquire) == EXITING);
+pub(crate) fn begin() {
+    if calls().fetch_or(EXITING, Acquire) & EXITING == 0 {
+        wait_patiently(|| calls().load(Acquire) == EXITING);
     }
+}
+
+extern "C" fn on_exit() {
+    begin();
 }
 
 fn wait_patiently(done: impl Fn() -> bool) {
     let began = Instant::now();
-    uncancelled(|| wait_until(|| done() || began.elapsed() > PATIENCE));
+    uncancelled(|| wait_until(|| done() || (!cfg!(pincache_loom) && began.elapsed() > PATIENCE)));
 }
 
 /// Puts a handler ahead of all that have been registered so far, unless a fork or another renewal is
 /// under way.
 pub(crate) fn renew_handler() {
     let State { handlers, gate, .. } = &STATE.0;
-    if gate.compare_exchange(0, RENEWING, Acquire, Relaxed).is_err() {
+    if cfg!(pincache_loom) || gate.compare_exchange(0, RENEWING, Acquire, Relaxed).is_err() {
         return;
     }
     let one_more = |count| (count < MAX_HANDLERS).then_some(count + 1);
@@ -89,7 +110,7 @@ pub(crate) fn renew_handler() {
                     Some(start_afresh_in_child),
                 );
             }
-            libc::atexit(begin);
+            libc::atexit(on_exit);
         }
     }
     gate.fetch_and(!RENEWING, Release);

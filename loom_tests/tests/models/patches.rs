@@ -1,7 +1,11 @@
 //! Another library rewrites libc, and the hooks are proven again.
 
+use std::sync::Arc;
+
+use loom::cell::Cell;
+use loom::thread;
 use pincache::Rung;
-use pincache::model::Proof;
+use pincache::model::{PatchExclusion, Proof};
 use pincache_loom_tests::{World, check, check_huge};
 
 /// A call has gone unseen, although the new code leads to the hooks.
@@ -52,5 +56,26 @@ fn what_was_cached_without_hooks_is_gone_when_they_return() {
             assert!(!is_back || !world.finds(0..1), "stale key");
         };
         world.race(look, look);
+    });
+}
+
+/// Loom fails the model if the read of the code is not ordered with the write.
+#[test]
+fn a_proof_never_runs_code_that_is_being_written() {
+    check(|| {
+        #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are coroutines")]
+        let function = Arc::new((PatchExclusion::default(), Cell::new(0)));
+        let patchers = function.clone();
+        let patcher = thread::spawn(move || {
+            let (exclusion, code) = &*patchers;
+            exclusion.admit_patcher(|| {
+                thread::yield_now();
+                true
+            });
+            code.set(1);
+            exclusion.dismiss_patcher();
+        });
+        function.0.unless_patching(|| function.1.get());
+        patcher.join().unwrap();
     });
 }

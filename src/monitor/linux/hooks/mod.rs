@@ -24,7 +24,6 @@ cfg_if::cfg_if! {
         mod probe;
         mod proof;
         mod start;
-        mod turns;
         mod wrapper;
         #[cfg(target_arch = "x86_64")]
         mod x86_decode;

@@ -24,7 +24,7 @@ impl Patches for Linux {
         let all @ [munmap, mmap, .., syscall] = wrapper::all() else { return Proof::Failed };
         let mut may_pass = false;
         for wrapper in all {
-            let mended = wrapper.turns.unless_patching(|| patch::mend(wrapper));
+            let mended = wrapper.exclusion.unless_patching(|| patch::mend(wrapper));
             may_pass |= matches!(mended, Some(Err(libc::EMFILE | libc::ENFILE | libc::ENOMEM)));
         }
         // Other libraries' replacements all end in `syscall()`.
@@ -68,7 +68,7 @@ fn test(wrapper: &Wrapper, even_if_unchanged: bool) -> bool {
         || digest != wrapper.proven_digest.load(Relaxed)
         || !wrapper.works.load(Relaxed);
     if needed {
-        let works = wrapper.turns.unless_patching(|| leads_to_hooks(wrapper)) == Some(true);
+        let works = wrapper.exclusion.unless_patching(|| leads_to_hooks(wrapper)) == Some(true);
         wrapper.works.store(works, Relaxed);
         // Release, for a child that is forked between these two.
         wrapper.proven_digest.store(digest, Release);

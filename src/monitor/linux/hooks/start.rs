@@ -20,7 +20,7 @@ pub(crate) fn start(process: &Process) -> Result<(), String> {
     let mut works = false;
     poll(POLLS_FOR_A_PROOF, || {
         let was_busy = observer.status.has(PROVING)
-            || wrapper::all().iter().any(|wrapper| wrapper.turns.has_patcher());
+            || wrapper::all().iter().any(|wrapper| wrapper.exclusion.has_patcher());
         works = observer.working() & HOOKS != 0;
         works || !(was_busy || observer.status.has(HOOKS | PROVING | UNPROVEN))
     });

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 
 use super::function::Function;
-use super::turns::Turns;
+use crate::monitor::exclusion::PatchExclusion;
 
 /// How many bytes after a site must be unpatched too, to show that no other patch runs across it.
 const CLEARANCE: usize = 4;
@@ -39,13 +39,13 @@ pub(super) struct Wrapper {
     pub(super) proven_word: AtomicU64,
     pub(super) proven_digest: AtomicU64,
     pub(super) works: AtomicBool,
-    pub(super) turns: Turns,
+    pub(super) exclusion: PatchExclusion,
 }
 
 impl Wrapper {
     pub(super) fn new(function: Function, sites: Vec<Site>) -> Self {
-        let (proven_word, proven_digest, works, turns) = Default::default();
-        Self { function, sites, proven_word, proven_digest, works, turns }
+        let (proven_word, proven_digest, works, exclusion) = Default::default();
+        Self { function, sites, proven_word, proven_digest, works, exclusion }
     }
 
     /// Whoever takes the function over changes this. Load it only with `Relaxed`, as it is read-only.
