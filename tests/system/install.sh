@@ -2,18 +2,21 @@
 # Installs what `make test-compat`, `test-system` and `bench-peers` need, on Debian for x86-64.
 # Each step is skipped when its result is there. Only missing Debian packages need root or sudo.
 #
-# Usage: install.sh [packages] [kernel] [conda] [glibc]     (all four by default)
+# Usage: install.sh [packages] [kernel] [conda] [glibc] [runtimes]
+# The default is all but `runtimes`, the large compilers that only `make test-system-runtimes` needs.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/system/paths.sh
 . "$here/paths.sh"
 
+# MPICH is only its library: the other packages would compete with Open MPI's for mpicc and mpirun.
 debian_packages="
-    build-essential pkg-config shellcheck jq gdb
+    build-essential pkg-config shellcheck jq gdb valgrind
     qemu-system-x86 busybox-static cpio kmod iproute2
     libibverbs-dev ibverbs-providers
-    libopenmpi-dev openmpi-bin netpipe-openmpi libfabric-dev libucx-dev
+    libopenmpi-dev openmpi-bin netpipe-openmpi libfabric-dev libucx-dev libmpich12
     libjemalloc2 libmimalloc-dev libtcmalloc-minimal4"
+runtime_packages="clang libclang-rt-dev golang-go"
 conda_packages="openmpi=5.0 mpi4py=4.1 ucx=1.22 python=3.12"
 guest_modules="virtio_pci 9pnet_virtio 9p dummy crc32_generic ib_uverbs rdma_rxe rdma_ucm"
 
@@ -21,9 +24,10 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+# install_packages LIST
 install_packages() {
     missing=
-    for package in $debian_packages; do
+    for package in $1; do
         status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) || true
         [ "$status" = installed ] || missing="$missing $package"
     done
@@ -102,12 +106,13 @@ install_glibc() {
 [ $# -gt 0 ] || set -- packages kernel conda glibc
 for step; do
     case $step in
-    packages) install_packages ;;
+    packages) install_packages "$debian_packages" ;;
     kernel) install_kernel ;;
     conda) install_conda ;;
     glibc) install_glibc ;;
+    runtimes) install_packages "$runtime_packages" ;;
     *)
-        echo "usage: install.sh [packages] [kernel] [conda] [glibc]" >&2
+        echo "usage: install.sh [packages] [kernel] [conda] [glibc] [runtimes]" >&2
         exit 2
         ;;
     esac

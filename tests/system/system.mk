@@ -1,6 +1,6 @@
 # Tests on real verbs and real MPI programs. tests/system/install.sh installs what they need.
 
-.PHONY: test-system test-system-guest test-system-host test-system-libc test-system-tools
+.PHONY: test-system test-system-guest test-system-host test-system-libc test-system-tools test-system-runtimes
 
 # One after the other even under -j: they build the same library, and each wants every core.
 test-system:
@@ -16,12 +16,17 @@ test-system-guest:
 test-system-host:
 	. tests/system/paths.sh && tests/system/host/run.sh
 
-# The hooks beside UCX, Open MPI and libfabric, and on other versions of glibc.
+# The hooks beside UCX, Open MPI, MPICH and libfabric, and on other versions of glibc.
 test-system-libc:
 	tests/system/install.sh packages conda glibc
 	tests/system/libc/run.sh
 
-# A user's program under sanitizers and gdb.
+# A user's program under sanitizers, valgrind and gdb.
 test-system-tools:
 	tests/system/install.sh packages
 	tests/system/tools/run.sh
+
+# MemorySanitizer and Go. Not part of test-system, since clang and Go are large.
+test-system-runtimes:
+	tests/system/install.sh packages runtimes
+	tests/system/tools/runtimes.sh
