@@ -78,6 +78,9 @@ for peer in ucx openmpi; do
         }
     done
 done
+try "the control is stale beside MPICH" steps "" mpich unmonitored mpich-stop
+on_both_rungs system steps "" mpich create mpich-stop
+on_both_rungs system steps "" create mpich mpich-stop
 on_both_rungs system steps "" libfabric create libfabric-stop count libfabric libfabric-stop
 on_both_rungs system steps "" create libfabric libfabric-stop count
 on_both_rungs conda steps "$conda/lib" ucx create libfabric libfabric-stop openmpi

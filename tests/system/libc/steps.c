@@ -5,6 +5,7 @@
  *   create           makes the cache, on real pins
  *   unmonitored      the same with no monitor: the control, whose keys must go stale
  *   ucx, openmpi     load the library from the search path, start its hooks, and listen to them
+ *   mpich            loads it and calls MPI_Init, and listens to its UCX; mpich-stop calls MPI_Finalize
  *   libfabric        starts its hooks, as its first domain would; libfabric-stop ends them
  *   count            no wrapper has a `syscall` instruction left to run, and each had one before
  *
@@ -58,6 +59,24 @@ static void start_ucx(void)
     signed char (*subscribe)(int, int, void *, void *) = symbol("libucs.so.0", "ucm_set_event_handler");
     CHECK_OK(subscribe(UCM_EVENT_VM_UNMAPPED, 0, on_ucx_event, NULL));
     peer_listens = 1;
+}
+
+static void start_mpich(void)
+{
+    /* UCX would otherwise listen on the network. */
+    CHECK_OK(setenv("UCX_TLS", "self,sm", 1));
+    int (*init)(int *, char ***) = symbol("libmpich.so.12", "MPI_Init");
+    CHECK_OK(init(NULL, NULL));
+    /* An MPICH that left libc alone would prove nothing. */
+    const unsigned char *code = symbol("libc.so.6", "munmap");
+    CHECK(code[0] == 0xe9 /* jmp */ || code[0] == 0x48 /* movabs */);
+    start_ucx();
+}
+
+static void stop_mpich(void)
+{
+    int (*finalize)(void) = symbol("libmpich.so.12", "MPI_Finalize");
+    CHECK_OK(finalize());
 }
 
 static void on_openmpi_event(void *addr, size_t len, void *context, _Bool from_alloc)
@@ -242,6 +261,8 @@ static const struct step {
     {"unmonitored", create_unmonitored},
     {"ucx", start_ucx},
     {"openmpi", start_openmpi},
+    {"mpich", start_mpich},
+    {"mpich-stop", stop_mpich},
 #ifdef WITH_LIBFABRIC
     {"libfabric", start_libfabric},
     {"libfabric-stop", stop_libfabric},
