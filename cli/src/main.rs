@@ -3,6 +3,7 @@
 mod doctor;
 mod memlock;
 mod pages;
+mod settings;
 mod transfer;
 
 use std::fmt::Display;

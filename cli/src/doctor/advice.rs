@@ -5,24 +5,40 @@ use std::fs;
 use indicatif::HumanBytes;
 use pincache::{Monitor, Rung};
 
+use super::checks::{Outcome, UNHOOKED_MEMORY};
 use super::report::Report;
 use super::witness::Verdict;
 use crate::memlock::Memlock;
 
 /// Below this, a runtime's ordinary working set keeps being evicted.
 const COMFORTABLE_MEMLOCK: u64 = 64 << 20;
+/// The kernel's own default.
+const USUAL_MAX_MAPPINGS: u64 = 65_530;
 
 const ALLOW_USERFAULTFD: &str = "Allow the userfaultfd system call (in a container, in its seccomp profile; \
-    it needs Linux 5.11). Without it, page changes that bypass libc go unseen.";
+    it needs Linux 5.11). Without it, page changes that bypass libc go unseen, and memory that libc \
+    did not map is not cached.";
 const ALLOW_HOOKS: &str = "Let libc be patched: use a dynamically linked glibc, no policy against writing to code, \
     and no library whose memory hooks go round libc's syscall(). Without hooks, each hit costs a system call.";
+const STOP_PATCHER: &str = "Another library has patched libc, and pincache's hooks do not work beside it. \
+    Turn that library's memory hooks off. Without hooks, each hit costs a system call.";
 
 pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
     let mut advice = Vec::from_iter(memlock(&report.memlock));
     if report.backends.iter().any(|backend| backend.name == "io_uring" && !backend.works) {
         advice.push(io_uring());
     }
-    advice.extend(monitor(rung, chosen != Monitor::Auto).map(String::from));
+    advice.extend(budget(report));
+    if let Some(limit) = report.limits.max_mappings.filter(|&limit| limit < USUAL_MAX_MAPPINGS) {
+        advice.push(format!(
+            "vm.max_map_count is only {limit}, and from 70% of it new mappings are not watched. \
+             Set that sysctl to {USUAL_MAX_MAPPINGS} or more."
+        ));
+    }
+    let beside_patcher = !report.peers.patched_functions.is_empty();
+    advice.extend(monitor(rung, chosen != Monitor::Auto).map(|advice| {
+        String::from(if beside_patcher && advice == ALLOW_HOOKS { STOP_PATCHER } else { advice })
+    }));
 
     let with_verdict =
         |verdict| report.replacements.iter().filter(move |row| row.verdict == verdict);
@@ -42,16 +58,37 @@ pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
                 .into(),
         );
     }
-    if missed.is_empty()
-        && with_verdict(Verdict::Noticed).next().is_none()
-        && rung != Rung::Unwatched
-    {
-        advice.push(
-            "Nothing was cached. Check PINCACHE_LEAVE_PINNED and the PINCACHE_MAX_ settings."
-                .into(),
-        );
-    }
+    let stale =
+        report.checks.iter().filter(|it| it.result == Outcome::Stale && it.name != UNHOOKED_MEMORY);
+    advice.extend(stale.map(|check| {
+        format!(
+            "Here {} is stale. Have the program call invalidate on its buffers after that call.",
+            check.title
+        )
+    }));
     advice
+}
+
+/// For a variable that names a monitor, where `auto` takes the top rung.
+pub fn monitor_variable(monitor: Monitor) -> String {
+    format!(
+        "PINCACHE_MONITOR={monitor} gives up a better monitor. Unset it to get hooks+userfaultfd, which works here."
+    )
+}
+
+/// The default is below both limits, so only the variable can exceed them.
+fn budget(report: &Report) -> Option<String> {
+    let max_bytes = report.limits.max_bytes.unwrap_or(u64::MAX);
+    let limits = [(report.memlock.in_force(), "memlock"), (report.limits.cgroup_bytes, "cgroup's")];
+    let (limit, name) =
+        limits.into_iter().filter_map(|(limit, name)| Some((limit?, name))).min()?;
+    (max_bytes > limit).then(|| {
+        format!(
+            "PINCACHE_MAX_BYTES is above the {name} limit of {}, so idle registrations can use all of that. \
+             Lower it or unset it.",
+            HumanBytes(limit)
+        )
+    })
 }
 
 fn memlock(memlock: &Memlock) -> Option<String> {

@@ -1,23 +1,29 @@
 //! `pincache doctor`: what works for this machine and user, found by trying it.
 
 mod advice;
+mod checks;
+mod child;
+mod inline;
+mod limits;
+mod peers;
 mod replacements;
 mod report;
+mod variables;
 mod witness;
-
-use std::env;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use nix::sys::utsname::uname;
-use pincache::Monitor;
+use pincache::{Monitor, Rung};
 
+use self::limits::Limits;
+use self::peers::Peers;
 use self::report::{BackendCheck, Report};
-use self::witness::Witness;
-use crate::describe;
+use self::witness::{NoPins, Witness};
 use crate::memlock::Memlock;
 use crate::transfer::verbs::{self, RdmaWrites};
 use crate::transfer::{self, FixedReads, LockedReads, Transport};
+use crate::{describe, settings};
 
 #[derive(Args)]
 pub struct Options {
@@ -27,24 +33,42 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<Report> {
+    let peers = Peers::find();
+    // The experiments override settings, so only this shows whether a program would get a cache at all.
+    crate::builder(options.monitor).print_stats(false).build(NoPins)?;
+    let from_variable = match (options.monitor, settings::given("monitor")) {
+        (None, Some(name)) => Some(name.parse()?),
+        _ => None,
+    };
+    let chosen = options.monitor.or(from_variable).unwrap_or_default();
+
     let witness = Witness::new(options.monitor)?;
+    let memlock = Memlock::current()?;
     let mut report = Report {
         kernel: uname()
             .context("cannot read the kernel's version")?
             .release()
             .to_string_lossy()
             .into_owned(),
-        memlock: Memlock::current()?,
+        glibc: peers::glibc_version(),
+        peers,
+        limits: Limits::find(&memlock)?,
+        memlock,
         backends: vec![check::<FixedReads>(), check::<LockedReads>(), check::<RdmaWrites>()],
         rdma_ports: verbs::ports(),
+        checks: checks::try_all(&witness, chosen),
         replacements: replacements::try_all(&witness),
         monitor: witness.cache().rung().name(),
         monitor_reason: witness.cache().rung_reason(),
         advice: Vec::new(),
     };
-    let chosen = options.monitor.or_else(|| env::var("PINCACHE_MONITOR").ok()?.parse().ok());
-    report.advice =
-        advice::for_report(&report, witness.cache().rung(), chosen.unwrap_or(Monitor::Auto));
+    report.advice = variables::advice()?;
+    if let Some(monitor) = from_variable.filter(|&monitor| monitor != Monitor::Auto)
+        && settings::defaults().build(NoPins)?.rung() == Rung::HooksAndUserfaultfd
+    {
+        report.advice.push(advice::monitor_variable(monitor));
+    }
+    report.advice.extend(advice::for_report(&report, witness.cache().rung(), chosen));
     Ok(report)
 }
 

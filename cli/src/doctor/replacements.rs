@@ -1,6 +1,6 @@
 //! Each way of replacing the pages behind an address, done for real.
 
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -13,6 +13,7 @@ use nix::libc;
 
 use super::report::Replacement;
 use super::witness::{Verdict, Witness};
+use super::{inline, peers};
 use crate::describe;
 use crate::pages::{ANONYMOUS, Pages, READ_WRITE, mapped, memory_file};
 
@@ -105,27 +106,8 @@ fn munmap_by_number(witness: &Witness) -> Result<Verdict> {
 }
 
 fn munmap_inline(witness: &Witness) -> Result<Verdict> {
-    unmapping(witness, |start| {
-        let result: c_long;
-        // SAFETY: the pages are given to this call, and the registers are those of the kernel's ABI.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("syscall", inlateout("rax") libc::SYS_munmap => result, in("rdi") start, in("rsi") LEN,
-                lateout("rcx") _, lateout("r11") _, options(nostack));
-        }
-        // SAFETY: as above.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("svc 0", in("x8") libc::SYS_munmap, inlateout("x0") start as c_long => result,
-                in("x1") LEN, options(nostack));
-        }
-        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-        {
-            result = -c_long::from(libc::ENOSYS);
-        }
-        ensure!(result == 0, Errno::from_raw(-result as c_int));
-        Ok(())
-    })
+    // SAFETY: the pages are given to this call.
+    unmapping(witness, |start| Ok(unsafe { inline::unmap(start, LEN) }?))
 }
 
 fn map_over(witness: &Witness) -> Result<Verdict> {
@@ -139,8 +121,16 @@ fn map_over(witness: &Witness) -> Result<Verdict> {
 /// # Safety
 /// Both ranges must be the caller's, and `from` is unmapped afterwards.
 unsafe fn move_pages(from: *mut c_void, to: *mut c_void) -> Result<()> {
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+    // UCX 1.13's replacement loses the destination, so the pages could land on anything.
+    if peers::is_patched("mremap") == Some(true) {
+        // SAFETY: the caller's promise.
+        return succeeded(unsafe {
+            libc::syscall(libc::SYS_mremap, from, LEN, LEN, flags as usize, to)
+        });
+    }
     // SAFETY: the caller's promise.
-    mapped(unsafe { libc::mremap(from, LEN, LEN, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) })?;
+    mapped(unsafe { libc::mremap(from, LEN, LEN, flags, to) })?;
     Ok(())
 }
 

@@ -32,6 +32,7 @@ impl Witness {
                 .max_bytes(usize::MAX)
                 .hard_max_bytes(usize::MAX)
                 .idle_timeout(None)
+                .print_stats(false)
                 .build(NoPins)?,
         ))
     }

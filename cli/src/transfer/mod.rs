@@ -23,11 +23,12 @@ use self::run::{Channel, Tally, Workload};
 use self::source::Source;
 pub use self::transport::Transport;
 use self::verbs::{Domain, RdmaWrites};
-use crate::describe;
 use crate::memlock::Memlock;
 use crate::pages::Pages;
+use crate::{describe, settings};
 
 const GENERATED_BYTES: usize = 16 << 20;
+const PROBE_BYTES: usize = 64;
 
 pub fn run(options: &Options) -> Result<Report> {
     ensure!(
@@ -65,18 +66,32 @@ pub fn run(options: &Options) -> Result<Report> {
 
 /// Finds out whether a backend works, by moving a few bytes through it.
 pub fn probe<T: Transport>() -> Result<()> {
-    const LEN: usize = 64;
-    let source = Source::generate(LEN)?;
-    let (mut scratch, mut tally) = ([0; LEN], Tally::default());
-    // The question is what the machine can do, whatever limit the environment sets.
-    uncached::<T>(Cache::builder().hard_max_bytes(usize::MAX), 1)?.transfer(
-        0,
-        &source.chunk(0, &mut scratch)?,
-        &mut Pages::anonymous(LEN)?,
-        &mut tally,
-    )?;
-    ensure!(tally.wrong_bytes == 0, "{} of {LEN} bytes arrived wrong", tally.wrong_bytes);
+    // The question is what the machine can do, whatever the environment sets.
+    let wrong =
+        wrong_bytes(&uncached::<T>(settings::defaults(), 1)?, &mut Pages::anonymous(PROBE_BYTES)?)?;
+    ensure!(wrong == 0, "{wrong} of {PROBE_BYTES} bytes arrived wrong");
     Ok(())
+}
+
+/// Whether a buffer that was cached before `event` gets the right bytes while the event's result lives.
+pub fn key_survives<T: Transport, G>(
+    builder: Builder,
+    event: fn(&Pages) -> Result<G>,
+) -> Result<bool> {
+    let (transport, registrar) = T::open(1)?;
+    let channel = Channel { transport, cache: builder.build(registrar)?, mode: Mode::Cached };
+    let mut buffer = Pages::anonymous(PROBE_BYTES)?;
+    wrong_bytes(&channel, &mut buffer)?;
+    let _lasting = event(&buffer)?;
+    Ok(wrong_bytes(&channel, &mut buffer)? == 0)
+}
+
+/// Writes to `buffer`, moves new bytes into it, and counts those that did not arrive.
+fn wrong_bytes<T: Transport>(channel: &Channel<T>, buffer: &mut Pages) -> Result<u64> {
+    let source = Source::generate(PROBE_BYTES)?;
+    let (mut scratch, mut tally) = ([0; PROBE_BYTES], Tally::default());
+    channel.transfer(0, &source.chunk(0, &mut scratch)?, buffer, &mut tally)?;
+    Ok(tally.wrong_bytes)
 }
 
 fn compare<T: Transport>(workload: &Workload<'_>, monitor: Option<Monitor>) -> Result<Report> {

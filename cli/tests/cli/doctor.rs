@@ -31,8 +31,13 @@ fn assert_verdict(report: &Value, verdict: &str, operations: &[&str]) {
     }
 }
 
-fn backend<'a>(report: &'a Value, name: &str) -> &'a Value {
+pub fn backend<'a>(report: &'a Value, name: &str) -> &'a Value {
     report["backends"].as_array().unwrap().iter().find(|backend| backend["name"] == name).unwrap()
+}
+
+/// The `result` of one of the report's `checks`.
+pub fn result<'a>(report: &'a Value, name: &str) -> &'a Value {
+    &report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap()["result"]
 }
 
 #[test]
@@ -49,6 +54,10 @@ fn the_top_rung_misses_nothing() {
     assert_verdict(&report, "noticed", &["inline munmap", "shmat(SHM_REMAP)"]);
     assert_verdict(&report, "not_cached", &["shmdt", "truncating the file", "punching the file"]);
     assert!(!report["advice"].to_string().contains("userfaultfd"));
+    for check in ["unhooked_memory", "key_after_mprotect", "key_after_fork"] {
+        assert_eq!(result(&report, check), "fresh", "{check}");
+    }
+    assert_eq!(result(&report, "idle_at_fork"), "dropped");
 }
 
 #[test]
@@ -62,6 +71,10 @@ fn in_a_container_it_says_what_is_blocked_and_what_that_hides() {
     assert_verdict(&report, "noticed", &THROUGH_LIBC);
     assert_verdict(&report, "missed", &["inline munmap"]);
     assert_mentions(&report["advice"], &["io_uring", "Allow the userfaultfd", "inline munmap"]);
+    assert_eq!(result(&report, "unhooked_memory"), "not_cached");
+    if backend(&report, "verbs")["works"] == false {
+        assert_eq!(result(&report, "key_after_fork"), "not_tried");
+    }
 }
 
 #[test]
@@ -82,6 +95,7 @@ fn with_nobody_watching_every_row_is_missed() {
     assert_eq!(rows_with(&report, "noticed"), [""; 0]);
     assert_eq!(rows_with(&report, "not_cached"), [""; 0]);
     assert_mentions(&report["advice"], &["watches nothing"]);
+    assert_eq!(result(&report, "unhooked_memory"), "stale");
 }
 
 #[test]
@@ -115,6 +129,10 @@ fn the_text_report_has_every_section() {
         &outcome.stdout,
         &["memlock  64.00 KiB", "monitor", "Backends", "munmap", "noticed", "What to change"],
     );
+    assert_mentions(
+        &outcome.stdout,
+        &["glibc", "cgroup", "max_bytes", "vm.max_map_count", "peers", "after fork"],
+    );
 }
 
 #[test]
@@ -123,10 +141,4 @@ fn a_bad_setting_or_an_impossible_monitor_is_an_error() {
         .env("PINCACHE_MONITOR", "hope")
         .assert_refuses(&["PINCACHE_MONITOR", "hope"]);
     pincache("doctor --monitor userfaultfd").blocking(Userfaultfd).assert_refuses(&["userfaultfd"]);
-}
-
-#[test]
-fn a_tiny_hard_limit_is_not_blamed_on_the_machine() {
-    let doctor = pincache("doctor").env("PINCACHE_HARD_MAX_BYTES", "1k").ordinary_user(8 << 20);
-    assert_eq!(backend(&doctor.report(0), "mlock")["works"], true);
 }

@@ -1,14 +1,17 @@
 //! Starts the program: as it is, as an ordinary user, or with a kernel facility blocked.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
-use std::{env, process, thread};
+use std::{env, process, ptr, thread};
 
 use linux_raw_sys::general::UFFD_USER_MODE_ONLY;
+use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,6 +23,7 @@ use serde_json::Value;
 pub enum Facility {
     IoUring,
     Userfaultfd,
+    Namespaces,
 }
 
 impl Facility {
@@ -27,11 +31,20 @@ impl Facility {
         match self {
             Self::IoUring => libc::SYS_io_uring_setup,
             Self::Userfaultfd => libc::SYS_userfaultfd,
+            Self::Namespaces => libc::SYS_unshare,
         }
     }
 
-    /// Asks the kernel, not the program under test. Both calls refuse these arguments if they exist.
+    /// Asks the kernel, not the program under test.
     fn is_available(self) -> bool {
+        if let Self::Namespaces = self {
+            return pincache("--version")
+                .seeing(Path::new("/proc"), c"/proc")
+                .command
+                .output()
+                .is_ok();
+        }
+        // Both calls refuse these arguments if they exist.
         const NO_SUCH_FLAG: usize = 1 << 30;
         let flags = NO_SUCH_FLAG | UFFD_USER_MODE_ONLY as usize;
         // SAFETY: the only pointer is null.
@@ -131,6 +144,27 @@ impl Program {
             move || seccompiler::apply_filter(&filter).map_err(|_| io::Error::last_os_error());
         // SAFETY: applying a finished filter takes two system calls and no allocation.
         unsafe { self.command.pre_exec(apply) };
+        self
+    }
+
+    /// Shows the program `stand_in` at `path`, in namespaces of its own, where it has no privileges.
+    pub fn seeing(mut self, stand_in: &Path, path: &'static CStr) -> Self {
+        let stand_in = CString::new(stand_in.as_os_str().as_bytes()).unwrap();
+        // SAFETY: it makes two system calls, on strings that it owns.
+        unsafe {
+            self.command.pre_exec(move || {
+                Errno::result(libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS))?;
+                let flags = libc::MS_BIND | libc::MS_REC;
+                Errno::result(libc::mount(
+                    stand_in.as_ptr(),
+                    path.as_ptr(),
+                    ptr::null(),
+                    flags,
+                    ptr::null(),
+                ))?;
+                Ok(())
+            })
+        };
         self
     }
 
