@@ -244,7 +244,10 @@ impl<K: Kernel> Watch for MonitorClient<K> {
                 Some(coverage) => coverage != Coverage::Unwatchable,
                 None => self.add_mapping(active, part, mapping),
             };
-            if !cacheable {
+            if !cacheable && part.end() == pages.end() {
+                // valgrind takes the search for a hole for a read of all the pages.
+                return Coverage::Unwatchable;
+            } else if !cacheable {
                 break;
             }
             addr = part.end();

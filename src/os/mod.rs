@@ -15,7 +15,6 @@ use std::fs;
 
 use linux_raw_sys::general::CAP_IPC_LOCK;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::utsname::uname;
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -125,12 +124,20 @@ fn field(path: &str, prefix: &str) -> Option<String> {
 
 /// Runs `work` with all signals blocked. A thread that it starts inherits the mask, and so never
 /// runs one of the program's handlers.
+///
+/// It bypasses libc, where MemorySanitizer would take our mask for uninitialised.
 pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let swap_mask = |mut mask: u64| {
+        let mut before = 0u64;
+        let [new, old] = [&mut mask, &mut before].map(raw::address_of);
+        let args = [libc::SIG_SETMASK as usize, new, old, size_of::<u64>()];
+        // SAFETY: the kernel reads one mask and writes the other.
+        unsafe { raw::call(libc::SYS_rt_sigprocmask, args) }.map(|_| before)
+    };
+    // Every thread must take those with which libc cancels threads and changes their credentials.
+    let libcs_own = (32..libc::SIGRTMIN()).fold(0u64, |mask, signal| mask | 1 << (signal - 1));
+    let before = swap_mask(!libcs_own);
     let result = work();
-    if let Ok(previous) = previous {
-        // Restoring a mask that the system just returned cannot fail.
-        let _ = previous.thread_set_mask();
-    }
+    let _ = before.and_then(swap_mask);
     result
 }
