@@ -1,7 +1,7 @@
 //! The door through which the loom models reach the library's insides. It exists only in their build.
 
 pub use crate::monitor::exclusion::PatchExclusion;
-pub use crate::monitor::kernel::{Event, Kernel, Kind, Mapping};
+pub use crate::monitor::kernel::{Event, Kernel, Kind, Mapping, Refusal};
 pub use crate::monitor::modelled::{lose_hooks, observer};
 pub use crate::monitor::observer::{Fresh, Observer, Placement};
 pub use crate::monitor::patches::{Patches, Proof};

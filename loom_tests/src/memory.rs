@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use loom::sync::atomic::AtomicU32;
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use pincache::Region;
-use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof};
+use pincache::model::{Event, Kernel, Kind, Mapping, Patches, Proof, Refusal};
 
 const BASE: usize = 0x2_0000;
 const PAGE: usize = 4096;
@@ -206,9 +206,9 @@ impl Kernel for Memory {
     }
 
     /// Like the real one, it passes over holes.
-    fn watch(&self, pages: Region) -> bool {
+    fn watch(&self, pages: Region) -> Result<(), Refusal> {
         self.set_watched(pages, true);
-        true
+        Ok(())
     }
 
     fn unwatch(&self, pages: Region) -> bool {

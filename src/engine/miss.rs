@@ -14,8 +14,8 @@ use crate::store::hold::Hold;
 use crate::{Access, Error, Mode, Region};
 
 /// After this many entries in a row have died without a hit, a new mapping's first request is not cached.
-/// A wrong guess ends that and costs one hit, so it costs less than one in a hundred requests.
-const THROWAWAY_STREAK: u64 = 128;
+/// A wrong guess ends that and costs two hits at most, which is less than one in a hundred requests.
+const THROWAWAY_STREAK: u64 = 200;
 
 /// What the tree has around a request.
 #[derive(Default)]

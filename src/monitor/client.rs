@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::fast_path::FastPathCheck;
-use super::kernel::{Kernel, Kind, Mapping};
+use super::kernel::{Kernel, Kind, Mapping, Refusal};
 use super::listeners::{Lease, Listener, Subscription};
 use super::observer::Observer;
 use super::page_map::Fact;
@@ -170,12 +170,16 @@ impl<K: Kernel> MonitorClient<K> {
             // userfaultfd refuses some kinds: read-only files, and on older kernels more. The program
             // asked for those to be cached, or has no cause to unmap them, so the hooks will do.
             let is_anonymous = matches!(mapping.kind, Kind::Private | Kind::Heap | Kind::Stack);
-            return self.observer.watch_for_miss(wanted, mapping)
-                || (!is_anonymous && active.hooks && pages.all(Fact::Hooked, wanted));
+            return match self.observer.watch_for_miss(wanted, mapping) {
+                Err(Refusal::Kind) => {
+                    !is_anonymous && active.hooks && pages.all(Fact::Hooked, wanted)
+                }
+                result => result.is_ok(),
+            };
         }
-        // Only hooks keep this record true. None sees the `mprotect` that ends a reservation.
+        // Only hooks keep this record true, and they do not report the `mprotect` that ends a reservation.
         if active.hooks && mapping.kind != Kind::Reserved && pages.all(Fact::Hooked, wanted) {
-            vmas.insert((kernel, pages), wanted, mapping, None);
+            let _ = vmas.insert((kernel, pages), wanted, mapping, None);
         }
         cacheable
     }

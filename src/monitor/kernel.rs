@@ -61,6 +61,15 @@ pub enum Event {
     Arrived(Region),
 }
 
+/// Why pages are not watched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// userfaultfd does not take this kind of mapping.
+    Kind,
+    /// Anything else, such as that another userfaultfd owns them.
+    Other,
+}
+
 /// How many more mappings the process can have, of those that the kernel allows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u16)]
@@ -108,8 +117,11 @@ pub trait Kernel: Patches + Send + Sync + 'static {
     /// Has the reader end every watch.
     fn dismiss_reader(&self) {}
 
-    /// Has userfaultfd report on what is mapped in `pages`. Fails if another one owns any of it.
-    fn watch(&self, pages: Region) -> bool;
+    /// Has userfaultfd report on what is mapped in `pages`.
+    ///
+    /// # Errors
+    /// Any part of it is refused.
+    fn watch(&self, pages: Region) -> Result<(), Refusal>;
 
     /// Undoes `watch`. Older kernels let this end another userfaultfd's watch too.
     fn unwatch(&self, pages: Region) -> bool;

@@ -162,12 +162,13 @@ impl<K: Kernel> Observer<K> {
         self.report_unmapped(pages, Change::Certain);
         self.pages.insert(Fact::Hooked, pages);
         self.pages.remove(Fact::Joinable, pages);
+        self.pages.remove(Fact::Parted, pages);
         if private {
             self.add_fresh(fresh);
         }
     }
 
-    /// A hooked call has changed the protection of `pages`, or may have.
+    /// A hooked call is about to change the protection of `pages`, or may have done so.
     pub fn protected(&self, pages: Region) {
         if self.status.has(MPROTECT_COPIES) {
             self.listeners.notify(pages, Change::Possible);

@@ -36,18 +36,20 @@ pub(super) enum Fact {
     Watched,
     /// Its mapping has been written to, so the kernel can join its pieces again after a split.
     Joinable,
+    /// A watch that has ended may have left its mapping in pieces for good.
+    Parted,
 }
 
 impl Fact {
     /// What does no harm to record for too many pages, once the pool is empty.
     fn safe_value(self) -> u64 {
-        if self == Self::Watched { ALL } else { NONE }
+        if matches!(self, Self::Watched | Self::Parted) { ALL } else { NONE }
     }
 }
 
 #[derive(Default)]
 pub(super) struct PageMap {
-    roots: [AtomicU64; 3],
+    roots: [AtomicU64; 4],
     /// A word that points to a node has the index of that node's end, which is never `NONE` or `ALL`.
     pool: OnceLock<&'static [AtomicU64]>,
     used: AtomicUsize,

@@ -16,6 +16,7 @@ const LEN_BITS: u32 = 26;
 const WATCHED: u64 = 1 << 63;
 /// [`Recent::is_first_request`] has been asked about it.
 const REQUESTED: u64 = 1 << 62;
+const MOST_REQUESTED: usize = 2;
 
 /// Whole pages in one word, with the two top bits to spare. Zero is the empty range.
 #[derive(Clone, Copy)]
@@ -46,6 +47,8 @@ impl PackedRange {
 pub(super) struct Recent {
     records: [AtomicU64; RECORDS],
     next_victim: Counter,
+    /// A record with `REQUESTED` has been displaced.
+    lost_track: Counter,
 }
 
 impl Recent {
@@ -56,8 +59,8 @@ impl Recent {
         Some((PackedRange::from_bits(found).region(), found & WATCHED != 0))
     }
 
-    /// Whether this is the first such call for the mapping that covers `pages`. `None` unless that is
-    /// here, and at most `longest`.
+    /// Whether this is the first such call for the mapping that covers `pages`, and the mappings of the
+    /// earlier calls have all but gone. `None` unless it is here, and at most `longest`.
     pub(super) fn is_first_request(&self, pages: Region, longest: usize) -> Option<bool> {
         let mark = |word| {
             let mapping = PackedRange::from_bits(word).region();
@@ -65,7 +68,16 @@ impl Recent {
         };
         let before =
             self.records.iter().find_map(|word| word.fetch_update(AcqRel, Acquire, mark).ok())?;
-        Some(before & REQUESTED == 0)
+        let requested = self.records.iter().filter(|word| word.load(Acquire) & REQUESTED != 0);
+        if before & REQUESTED == 0
+            && self.lost_track.get() == 0
+            && requested.count() <= MOST_REQUESTED
+        {
+            return Some(true);
+        }
+        self.lost_track.set(0);
+        self.records.iter().for_each(|word| _ = word.fetch_and(!REQUESTED, AcqRel));
+        Some(false)
     }
 
     /// It takes an empty place if there is one, so that churn displaces no other record.
@@ -73,7 +85,11 @@ impl Recent {
         let Some(range) = PackedRange::new(pages) else { return };
         let place = self.records.iter().find(|word| word.load(Acquire) == 0).unwrap_or_else(|| {
             self.next_victim.bump();
-            &self.records[self.next_victim.get() as usize % RECORDS]
+            let victim = &self.records[self.next_victim.get() as usize % RECORDS];
+            if victim.load(Acquire) & REQUESTED != 0 {
+                self.lost_track.set(1);
+            }
+            victim
         });
         place.store(range.bits() | (u64::from(watched) * WATCHED), Release);
     }

@@ -61,6 +61,7 @@ impl<K: Kernel> Observer<K> {
             return;
         }
         for run in self.pages.runs(Fact::Watched, extent) {
+            self.pages.insert(Fact::Parted, run);
             // Twice, since another thread's hook may renew its watch between the first and the removal of
             // the marks. Calls on a watched page that has no mark would wait for the reader.
             self.end_watch(run).inspect(|ended| _ = self.kernel.unwatch(*ended));
@@ -82,7 +83,8 @@ impl<K: Kernel> Observer<K> {
             && self.pages.any(Fact::Watched, Region::EVERYTHING)
         {
             self.retreat(Region::EVERYTHING, || {
-                self.listeners.notify(Region::EVERYTHING, Change::Possible);
+                let watched = self.pages.runs(Fact::Watched, Region::EVERYTHING);
+                watched.for_each(|run| self.listeners.notify(run, Change::Possible));
                 true
             });
         }

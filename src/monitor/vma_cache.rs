@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::kernel::{Kernel, Kind, Mapping};
+use super::kernel::{Kernel, Kind, Mapping, Refusal};
 use super::page_map::{Fact, PageMap};
 use super::recent::Recent;
 use crate::Region;
@@ -117,8 +117,8 @@ impl VmaCache {
         });
     }
 
-    /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. Tells whether
-    /// `kept`, which the caller keeps mapped, is now as asked.
+    /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. On success
+    /// `kept`, which the caller keeps mapped, is as asked.
     ///
     /// Any other part of the mapping may be unmapped at any moment. An unmap after the item is
     /// published and watched makes it stale, and one before that shows when the kernel is asked again.
@@ -127,8 +127,8 @@ impl VmaCache {
         (kernel, pages): (&impl Kernel, &PageMap),
         kept: Region,
         mapping: Mapping,
-        watch: Option<&dyn Fn() -> bool>,
-    ) -> bool {
+        watch: Option<&dyn Fn() -> Result<(), Refusal>>,
+    ) -> Result<(), Refusal> {
         let mut writer = lock(&self.writer);
         self.invalidate(mapping.region);
         // SAFETY: items leave only as garbage.
@@ -137,12 +137,13 @@ impl VmaCache {
         let Some(vma) =
             writer.insert(mapping.region, |vma| vma.begin(mapping.kind, watch.is_some()))
         else {
-            return false;
+            return Err(Refusal::Other);
         };
-        let done = watch.is_none_or(|watch| watch());
+        let done = watch.map_or(Ok(()), |watch| watch());
         let unchanged =
             |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);
-        if done && (kept == mapping.region || kernel.mapping_at(kept.addr()).is_some_and(unchanged))
+        if done.is_ok()
+            && (kept == mapping.region || kernel.mapping_at(kept.addr()).is_some_and(unchanged))
         {
             // Whoever takes the fact away after this goes on to make the item stale.
             vma.confirm(pages.all(Fact::Hooked, mapping.region));

@@ -50,7 +50,7 @@ pub(crate) trait Watch: Send + Sync {
     fn query(&self, pages: Region) -> Coverage;
 
     /// Whether this is the first such call for a small new mapping, whose watch would cost more than
-    /// its making. `None` for any other memory.
+    /// its making, and those of earlier calls are being unmapped. `None` for any other memory.
     fn is_first_request(&self, _pages: Region) -> Option<bool> {
         None
     }

@@ -11,7 +11,7 @@
 //!
 //! Async-signal-safe, but for `watch_for_miss` and what only that calls.
 
-use super::kernel::{Kernel, Kind, Mapping, Room};
+use super::kernel::{Kernel, Kind, Mapping, Refusal, Room};
 use super::listeners::Change;
 use super::observer::Observer;
 use super::page_map::Fact;
@@ -29,53 +29,55 @@ const ARENA_ALIGNMENT: usize = 64 << 20;
 const POLLS_FOR_CALLS: usize = size(72, 0);
 
 impl<K: Kernel> Observer<K> {
-    /// Watches `wanted`, which lies in `mapping`, and records that. Tells whether it is watched.
-    pub(super) fn watch_for_miss(&self, wanted: Region, mapping: Mapping) -> bool {
-        let is_new = !self.pages.all(Fact::Watched, mapping.region);
+    /// Watches `wanted`, which lies in `mapping`, and records that.
+    pub(super) fn watch_for_miss(&self, wanted: Region, mapping: Mapping) -> Result<(), Refusal> {
         let mut room = Room::Scarce;
-        if is_new {
+        if !self.pages.all(Fact::Watched, mapping.region) {
             self.kernel.count_mappings_if_due();
             // Other threads may have used up a whole count's borders since.
             room = self.note_border().unwrap_or(room);
         }
+        if !matches!(room, Room::Ample | Room::Scarce) {
+            return Err(Refusal::Other);
+        }
         let fresh = self.vmas.recent.lookup(wanted).map(|(fresh, _)| fresh);
-        let blocks = wanted.whole_pages(BLOCK).unwrap_or(wanted).intersection(mapping.region);
         let watch = |region: Region| {
             let has_grown = self.pages.any(Fact::Watched, byte_before(region));
-            let watched = self.vmas.insert(
-                (&self.kernel, &self.pages),
-                wanted,
-                Mapping { region, ..mapping },
-                Some(&|| {
-                    // The mark comes first, so that a hook which the wait overlooks sees it. If that hook
-                    // is quicker than this watch, its call waits for the reader.
-                    let was_marked = self.pages.all(Fact::Watched, region);
-                    self.pages.insert(Fact::Watched, region);
-                    poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
-                    let watched = !self.calls.is_retreating(region) && self.watch(region);
-                    if !watched && !was_marked {
-                        self.pages.remove(Fact::Watched, region);
-                    }
-                    watched
-                }),
-            );
+            let (system, part) = ((&self.kernel, &self.pages), Mapping { region, ..mapping });
+            self.vmas.insert(system, wanted, part, Some(&|| self.watch_beside_hooks(region)))?;
             // What was mapped readable has not grown out of a reservation.
-            let may_grow = mapping.kind == Kind::Private
+            if mapping.kind == Kind::Private
                 && region.end() == mapping.region.end()
-                && fresh.is_none_or(|fresh| fresh.end() != region.end());
-            if watched && may_grow {
+                && fresh.is_none_or(|fresh| fresh.end() != region.end())
+            {
                 self.watch_reservation(region.end(), has_grown);
             }
-            watched
-        };
-        // A block is refused if the mapping's pages are larger still.
-        let watched =
-            (room == Room::Ample && self.may_split(mapping, blocks, wanted) && watch(blocks))
-                || (matches!(room, Room::Ample | Room::Scarce) && watch(mapping.region));
-        if watched {
             self.forecast.note_miss(fresh);
+            Ok(())
+        };
+        let blocks = wanted.whole_pages(BLOCK).unwrap_or(wanted).intersection(mapping.region);
+        let splits = room == Room::Ample && self.may_split(mapping, blocks, wanted);
+        match watch(if splits { blocks } else { mapping.region }) {
+            // The mapping's pages may be larger than a block.
+            Err(Refusal::Kind) if splits => watch(mapping.region),
+            result => result,
         }
-        watched
+    }
+
+    fn watch_beside_hooks(&self, region: Region) -> Result<(), Refusal> {
+        // The mark comes first, so that a hook which the wait overlooks sees it. If that hook is quicker
+        // than this watch, its call waits for the reader.
+        let was_marked = self.pages.all(Fact::Watched, region);
+        self.pages.insert(Fact::Watched, region);
+        poll(POLLS_FOR_CALLS, || !self.calls.overlaps(region));
+        if self.calls.is_retreating(region) {
+            return Err(Refusal::Other);
+        }
+        self.try_watch(region).inspect_err(|_| {
+            if !was_marked {
+                self.pages.remove(Fact::Watched, region);
+            }
+        })
     }
 
     /// `mremap` refuses a range of several mappings. Its hook joins them again, but that needs a
@@ -99,8 +101,8 @@ impl<K: Kernel> Observer<K> {
 
     /// Watches the reservation at `end`, if the mapping before it is likely to grow into it.
     ///
-    /// Memory that is not watched when it is first touched never merges with a watched neighbour, and no
-    /// hook sees `mprotect`. So each step of growth would add a mapping.
+    /// Memory that is not watched when it is first touched never merges with a watched neighbour. So each
+    /// `mprotect` that lets the mapping grow would add one.
     fn watch_reservation(&self, end: usize, has_grown: bool) {
         let is_arena = |rest: Region| {
             rest.len() < ARENA_ALIGNMENT && rest.end().is_multiple_of(ARENA_ALIGNMENT)
@@ -135,14 +137,14 @@ impl<K: Kernel> Observer<K> {
     }
 
     pub(super) fn watch(&self, pages: Region) -> bool {
-        let watched = self.kernel.watch(pages);
-        if watched {
-            self.pages.insert(Fact::Watched, pages);
-        } else {
-            // Marks stay, since a part of the range may be watched from before.
-            self.check_userfaultfd();
-        }
-        watched
+        self.try_watch(pages).is_ok()
+    }
+
+    fn try_watch(&self, pages: Region) -> Result<(), Refusal> {
+        // After a failure the marks stay, since a part of the range may be watched from before.
+        self.kernel.watch(pages).inspect_err(|_| self.check_userfaultfd())?;
+        self.pages.insert(Fact::Watched, pages);
+        Ok(())
     }
 
     /// Ends our watch on `pages`, and tells between which of them there was one. They stay marked.

@@ -46,7 +46,7 @@ fn large_buffers_and_hooks_alone_are_cached_all_the_same() {
 fn a_mixed_workload_loses_less_than_a_point_of_its_hit_rate() {
     on_top_rung(|stage| {
         let mut worst = 0;
-        for once_between in [1, 20, 128, 129, 500] {
+        for once_between in [1, 20, 200, 201, 500] {
             let cache = stage.build(Cache::builder(), Backend::counting());
             let rounds = 20;
             for _ in 0..rounds {
@@ -60,6 +60,26 @@ fn a_mixed_workload_loses_less_than_a_point_of_its_hit_rate() {
             worst = worst.max(lost);
         }
         assert!(worst > 0, "the control: the policy never set in");
+    });
+}
+
+#[test]
+fn buffers_that_are_kept_end_it_before_their_second_use() {
+    on_top_rung(|stage| {
+        for unregistered_between in [0, 20] {
+            let cache = stage.build(Cache::builder(), Backend::counting());
+            use_once_each(&cache, 300);
+            let mut others = Vec::new();
+            let mut keep = |_| {
+                let block = buffer();
+                cache.use_once(block.all());
+                others.extend((0..unregistered_between).map(|_| buffer()));
+                block
+            };
+            let kept: Vec<_> = (0..100).map(&mut keep).collect();
+            kept.iter().for_each(|block| _ = cache.use_once(block.all()));
+            assert!((98..100).contains(&cache.stats().hits), "{}", cache.stats());
+        }
     });
 }
 

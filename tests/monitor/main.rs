@@ -17,6 +17,7 @@ mod kinds_of_memory;
 mod ladder;
 mod loader_and_heap;
 mod operations;
+mod parted;
 mod peers;
 mod reader;
 mod replaced_pages;

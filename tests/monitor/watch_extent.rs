@@ -300,6 +300,18 @@ fn a_private_file_that_is_older_than_the_hooks_is_not_cached_without_a_watch() {
 }
 
 #[test]
+fn a_file_that_another_userfaultfd_owns_is_not_cached_by_the_hooks() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder().cache_shared_mappings(true), Backend::counting());
+        let memory = Mapping::of_file(&memfd(1), 1, libc::MAP_SHARED);
+        let Ok(_owner) = watch_with_own_userfaultfd(memory.all()) else {
+            return skip("this kernel's userfaultfd cannot watch shared memory");
+        };
+        assert_ne!(cache.use_once(memory.all()), cache.use_once(memory.all()));
+    });
+}
+
+#[test]
 fn a_file_that_userfaultfd_refuses_is_cached_by_the_hooks_if_that_was_asked_for() {
     on_top_rung(|stage| {
         let cache = stage.build(Cache::builder().cache_shared_mappings(true), Backend::counting());

@@ -30,6 +30,7 @@ fn run(observer: &Observer<Linux>) {
     let userfaultfd = &observer.kernel.userfaultfd;
     let Some(number) = userfaultfd.fd.get().map(|fd| fd.0) else { return };
     let isolated = isolate(number);
+    userfaultfd.reader_id.store(nix::unistd::gettid().as_raw(), Relaxed);
     while !userfaultfd.is_stopped() {
         await_event(number, isolated);
         // Before the read, so that the watches are gone when whoever rang the bell goes on.
@@ -49,6 +50,7 @@ fn run(observer: &Observer<Linux>) {
         end_all_watches(observer);
         Futex::default().wait(0, Some(NAP / 20));
     }
+    userfaultfd.reader_id.store(0, Relaxed);
 }
 
 /// Gives the calling thread a descriptor table of its own, with this descriptor alone. A program that

@@ -6,7 +6,7 @@ use super::census::Census;
 use super::maps::Maps;
 use super::userfaultfd::Userfaultfd;
 use crate::Region;
-use crate::monitor::kernel::{Kernel, Mapping, Room};
+use crate::monitor::kernel::{Kernel, Mapping, Refusal, Room};
 use crate::os::raw;
 
 #[derive(Default)]
@@ -67,8 +67,12 @@ impl Kernel for Linux {
         self.userfaultfd.dismiss_reader();
     }
 
-    fn watch(&self, pages: Region) -> bool {
-        self.userfaultfd.watch(pages).is_ok()
+    fn watch(&self, pages: Region) -> Result<(), Refusal> {
+        match self.userfaultfd.watch(pages) {
+            Ok(_) => Ok(()),
+            Err(libc::EINVAL | libc::EPERM) => Err(Refusal::Kind),
+            Err(_) => Err(Refusal::Other),
+        }
     }
 
     fn unwatch(&self, pages: Region) -> bool {

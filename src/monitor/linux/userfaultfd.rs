@@ -6,7 +6,7 @@
 //! Async-signal-safe, but for opening the descriptor.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{io, mem};
 
 use linux_raw_sys::general::{
@@ -16,6 +16,7 @@ use linux_raw_sys::general::{
     uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
+use nix::unistd::gettid;
 
 use super::checked_fd::CheckedFd;
 use crate::monitor::kernel::Event;
@@ -52,6 +53,8 @@ pub(super) struct Userfaultfd {
     pub(super) counts_events: AtomicBool,
     /// A watched page of our own. Discarding it wakes the reader, which needs no descriptor.
     bell: AtomicUsize,
+    /// Zero while there is no reader.
+    pub(super) reader_id: AtomicI32,
     dismissed: AtomicBool,
     stopped: AtomicBool,
     /// While this is set, the reader takes one event at a time, and counts the reads before which
@@ -109,6 +112,10 @@ impl Userfaultfd {
     /// Wakes the reader to end every watch. It stays, for those that are being begun just now.
     pub(super) fn dismiss_reader(&self) {
         self.dismissed.store(true, Release);
+        // It would wait for itself.
+        if self.reader_id.load(Relaxed) == gettid().as_raw() {
+            return;
+        }
         let bell = self.bell();
         // SAFETY: the page is ours, and holds nothing. A locked one would refuse the advice.
         unsafe {

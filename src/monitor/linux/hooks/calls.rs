@@ -11,6 +11,7 @@ use linux_raw_sys::general::{
     statfs,
 };
 
+use super::piecewise;
 use crate::Region;
 use crate::monitor::kernel::Kernel;
 use crate::monitor::linux::process::Process;
@@ -36,7 +37,6 @@ pub(super) const HOOKED: [(&std::ffi::CStr, c_long); 8] = [
 pub(super) const PROTECTING: [(&std::ffi::CStr, c_long); 2] =
     [(c"mprotect", libc::SYS_mprotect), (c"pkey_mprotect", libc::SYS_pkey_mprotect)];
 
-const MOVE_RETRIES: usize = 3;
 const DISCARDING_ADVICE: [u32; 6] = [
     MADV_DONTNEED,
     MADV_FREE,
@@ -82,9 +82,12 @@ pub(super) fn dispatch(process: &'static Process, call: &Call) -> usize {
         libc::SYS_shmat => hook.shmat(),
         libc::SYS_shmdt => hook.unmapping(process.observer.segments.detach(first), || call.run()),
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => {
-            // A failure may have changed a part of the range.
+            // Twice, as for a discard. A failure may have changed a part of the range.
+            let report =
+                || hook.pages(first, second).map(|pages| process.observer.protected(pages));
+            report();
             let result = call.run();
-            hook.pages(first, second).inspect(|pages| process.observer.protected(*pages));
+            report();
             result
         }
         _ => call.run(),
@@ -186,21 +189,42 @@ impl Hook<'_> {
         let apart = |pages: &Region| !whole.is_some_and(|whole| whole.overlaps(*pages));
         let overwritten =
             self.pages(new, new_len).filter(|pages| has(libc::MREMAP_FIXED) && apart(pages));
-        let attempt = || self.unmapping(whole, || self.unmapping(overwritten, || self.call.run()));
-        let mut result = attempt();
-        // A miss on a neighbouring buffer may have split the range again.
-        let is_watched = |whole| self.process.observer.pages.any(Fact::Watched, whole);
-        for _ in 0..MOVE_RETRIES {
-            if raw::decode(result) == Err(libc::EFAULT) && whole.is_some_and(is_watched) {
-                result = attempt();
-            }
-        }
+        let was_parted = whole.is_some_and(|whole| self.may_be_parted(whole));
+        let mut by_pieces = false;
+        let attempt = || {
+            let result = self.call.run();
+            // Asked again, since a miss on a neighbouring buffer may have split the range just now.
+            let can_move = |whole: &Region| {
+                raw::decode(result) == Err(libc::EFAULT)
+                    && (was_parted || self.may_be_parted(*whole))
+                    && !has(libc::MREMAP_DONTUNMAP)
+                    && new_len >= old_len
+                    && !self.process.observer.kernel.has_hole(*whole)
+            };
+            let Some(whole) = whole.filter(can_move) else { return result };
+            by_pieces = true;
+            let (fixed, page_size) = (overwritten.map(Region::addr), self.process.page_size);
+            // SAFETY: it is the program's call, and the rest was checked above.
+            unsafe { piecewise::move_and_grow(whole, self.page_end(new_len), fixed, page_size) }
+                .unwrap_or_else(|errno| -errno as usize)
+        };
+        let result = self.unmapping(whole, || self.unmapping(overwritten, attempt));
         if let Ok(start) = raw::decode(result) {
             let may_be_huge = overwritten.is_some() && start.is_multiple_of(HUGE_PAGE);
             self.mapped_other(self.pages(start, new_len), may_be_huge.then_some(HUGE_PAGE));
             self.mapped_other(whole.filter(|_| has(libc::MREMAP_DONTUNMAP)), None);
+            if by_pieces {
+                self.process.observer.pages.insert(Fact::Parted, Region::new(start, new_len));
+            }
         }
         result
+    }
+
+    /// Whether it may be our doing that the kernel takes `pages` for several mappings.
+    fn may_be_parted(&self, pages: Region) -> bool {
+        [Fact::Watched, Fact::Parted]
+            .iter()
+            .any(|fact| self.process.observer.pages.any(*fact, pages))
     }
 
     fn resize_in_place(&self, whole: Option<Region>) -> usize {
@@ -220,8 +244,7 @@ impl Hook<'_> {
         // Our watch may have split the range, and the kernel resizes only a single mapping. Growing the
         // last piece comes to the same, and spares ending the watch.
         if raw::decode(result) == Err(libc::EFAULT)
-            && pages.any(Fact::Watched, whole)
-            && !pages.all(Fact::Watched, whole)
+            && self.may_be_parted(whole)
             && !kernel.has_hole(whole)
         {
             let tail = resize(last_page.addr(), last_page.len(), last_page.len() + grown.len());

@@ -21,6 +21,7 @@ cfg_if::cfg_if! {
         mod entry;
         mod function;
         mod patch;
+        mod piecewise;
         mod probe;
         mod proof;
         mod start;
