@@ -3,23 +3,22 @@
 //! Each registration takes one slot of the ring's buffer table. Its index goes in the `buf_index`
 //! field of `READ_FIXED`, `WRITE_FIXED` and the other operations that take a fixed buffer.
 
+mod calls;
 mod late_unpins;
+mod probe;
 
-use std::ffi::{c_uint, c_void};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::{io, process, ptr};
 
 use crossbeam_queue::ArrayQueue;
 use linux_raw_sys::io_uring::io_uring_register_op::{
-    self, IORING_REGISTER_BUFFERS, IORING_REGISTER_BUFFERS_UPDATE, IORING_UNREGISTER_BUFFERS,
+    IORING_REGISTER_BUFFERS, IORING_UNREGISTER_BUFFERS,
 };
-use linux_raw_sys::io_uring::io_uring_rsrc_update2;
 
+use self::calls::{EMPTY_SLOT, io_uring_register, set_slot};
 use self::late_unpins::LateUnpins;
 use super::explained::explained;
 use crate::{Memory, RegisterError, Registrar, Request};
-
-const EMPTY_SLOT: libc::iovec = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
 
 /// Registers memory in the buffer table of an io_uring. Needs Linux 5.13.
 ///
@@ -99,7 +98,7 @@ impl FixedBuffers {
             ring,
             free_slots,
             owner: process::id(),
-            late_unpins: LateUnpins::for_this_kernel(),
+            late_unpins: (!probe::unpins_at_once()).then(LateUnpins::new),
         })
     }
 
@@ -108,28 +107,6 @@ impl FixedBuffers {
             Ok(())
         } else {
             Err(io::Error::other("this io_uring buffer table belongs to the parent process"))
-        }
-    }
-
-    /// Pins `buffer` into `slot`, and unpins what was there.
-    fn set_slot(&self, slot: u16, buffer: libc::iovec) -> io::Result<()> {
-        let update = io_uring_rsrc_update2 {
-            offset: slot.into(),
-            data: (&raw const buffer).expose_provenance() as u64,
-            nr: 1,
-            tags: 0,
-            resv: 0,
-            resv2: 0,
-        };
-        let size = size_of_val(&update) as c_uint;
-        // SAFETY: this opcode reads `update` and the one iovec that it points to.
-        unsafe {
-            io_uring_register(
-                &self.ring,
-                IORING_REGISTER_BUFFERS_UPDATE,
-                (&raw const update).cast(),
-                size,
-            )
         }
     }
 }
@@ -158,9 +135,9 @@ impl Registrar for FixedBuffers {
         };
         let pinned = match &self.late_unpins {
             Some(late_unpins) => {
-                late_unpins.pin_patiently(region.len(), || self.set_slot(slot, buffer))
+                late_unpins.pin_patiently(region.len(), || set_slot(&self.ring, slot, buffer, 0))
             }
-            None => self.set_slot(slot, buffer),
+            None => set_slot(&self.ring, slot, buffer, 0),
         };
         if let Err(error) = pinned {
             self.free_slots.force_push(slot);
@@ -171,7 +148,7 @@ impl Registrar for FixedBuffers {
 
     fn deregister(&self, FixedBuffer { slot, len }: FixedBuffer) -> io::Result<()> {
         self.check_owner()?;
-        let cleared = self.set_slot(slot, EMPTY_SLOT);
+        let cleared = set_slot(&self.ring, slot, EMPTY_SLOT, 0);
         if let Some(late_unpins) = &self.late_unpins {
             late_unpins.note_unpin(len);
         }
@@ -188,30 +165,6 @@ impl Drop for FixedBuffers {
             // If it fails, the table goes when the ring is closed.
             let _ =
                 unsafe { io_uring_register(&self.ring, IORING_UNREGISTER_BUFFERS, ptr::null(), 0) };
-        }
-    }
-}
-
-/// # Safety
-/// `argument` and `count` must be what `opcode` expects.
-unsafe fn io_uring_register(
-    ring: &OwnedFd,
-    opcode: io_uring_register_op,
-    argument: *const c_void,
-    count: c_uint,
-) -> io::Result<()> {
-    let opcode = opcode as c_uint;
-    loop {
-        // SAFETY: the caller's promise.
-        if unsafe {
-            libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), opcode, argument, count)
-        } >= 0
-        {
-            return Ok(());
-        }
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
         }
     }
 }

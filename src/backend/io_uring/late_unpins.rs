@@ -7,7 +7,6 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
-use crate::os;
 use crate::sync::Typed;
 
 /// The kernel's second, and some slack for its work queue.
@@ -46,12 +45,7 @@ impl fmt::Debug for LateUnpins {
 }
 
 impl LateUnpins {
-    /// `None` on a kernel that unpins at once.
-    pub(super) fn for_this_kernel() -> Option<Self> {
-        (os::kernel_version()? < (6, 4)).then(Self::new)
-    }
-
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { turn: Mutex::new(()), pending: Typed::default(), made: Instant::now() }
     }
 
