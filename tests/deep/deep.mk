@@ -3,7 +3,7 @@
 SOAK_SECONDS ?= 600
 CHAOS_SEEDS ?= 20
 
-DEEP_PARTS := test-compat-deep test-asan test-tsan test-aarch64 test-chaos test-soak
+DEEP_PARTS := test-compat-deep test-asan test-tsan test-linux-5.10 test-aarch64 test-chaos test-soak
 .PHONY: test-deep $(DEEP_PARTS)
 
 test-deep: $(DEEP_PARTS)
@@ -14,8 +14,9 @@ test-asan:
 test-tsan:
 	tests/deep/sanitize.sh thread
 
-test-aarch64:
-	tests/deep/aarch64.sh
+# Real kernels in QEMU. SUITES and FILTER pick among the tests; see tests/system/guest/run.sh.
+test-linux-5.10 test-aarch64:
+	PINCACHE_GUEST=$(@:test-%=%) tests/system/guest/run.sh $(SUITES)
 
 test-chaos:
 	for seed in $$(seq $(CHAOS_SEEDS)); do \

@@ -29,14 +29,10 @@ impl Child {
     /// The label must be unique within the test.
     pub fn new(label: impl ToString) -> Self {
         let label = label.to_string();
-        let binary = std::env::current_exe().unwrap();
-        let runner = knob("RUNNER", String::new());
-        let mut words = runner.split_whitespace().map(AsRef::as_ref).chain([binary.as_os_str()]);
-        let mut command = Command::new(words.next().unwrap());
+        let mut command = Command::new(std::env::current_exe().unwrap());
         let thread = std::thread::current();
         let test = thread.name().expect("called on the test's own thread");
         command
-            .args(words)
             .args([test, "--exact", "--include-ignored", "--nocapture"])
             .env(LABEL_VARIABLE, &label)
             .stdout(Stdio::null())

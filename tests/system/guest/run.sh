@@ -1,12 +1,23 @@
 #!/bin/sh
-# Builds what the named suites of suites.sh need (all by default), and runs them in one guest.
+# Builds what the named suites of suites.sh need, and runs them in one guest of guests.sh.
+# By default they are that guest's own. FILTER goes to the test programs, to pick among their tests.
 #
-# Usage: run.sh [transfers] [memlock] [monitors] [mpi]
+# Usage: [PINCACHE_GUEST=NAME] [FILTER=WORDS] run.sh [SUITE]...
 set -eu
 cd "$(dirname "$0")/../../.."
 . tests/system/paths.sh
+. tests/system/guest/guests.sh
+tests/system/guest/kernel.sh
 
-stage=$(realpath -m "${CARGO_TARGET_DIR:-target}/guest")
+cross=
+if [ "$architecture" = arm64 ]; then
+    . tests/deep/toolchain.sh
+    provide_rust_source
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+    cross="-Zbuild-std --target aarch64-unknown-linux-gnu --target-dir ${CARGO_TARGET_DIR:-target}/aarch64"
+fi
+
+stage=$(realpath -m "${CARGO_TARGET_DIR:-target}/guest/$PINCACHE_GUEST")
 rm -rf "$stage"
 mkdir -p "$stage"
 cp tests/system/guest/suites.sh "$stage"
@@ -15,8 +26,15 @@ cp tests/system/guest/suites.sh "$stage"
 stage_executable() {
     name=$1
     shift
-    cargo "$@" --message-format json-render-diagnostics >"$stage/artifacts.json"
+    # shellcheck disable=SC2086 # a list of words
+    cargo "$@" $cross --message-format json-render-diagnostics >"$stage/artifacts.json"
     cp "$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' "$stage/artifacts.json" | tail -n 1)" "$stage/$name"
+}
+
+stage_tests() {
+    name=$1
+    shift
+    stage_executable "$name-tests" test --no-run --package pincache "$@"
 }
 
 stage_mpi() {
@@ -30,14 +48,23 @@ stage_mpi() {
     make -s install-openmpi MPICC="$mpicc" DESTDIR= PREFIX="$stage/component"
 }
 
-[ $# -gt 0 ] || set -- transfers memlock monitors mpi
+# shellcheck disable=SC2086 # a list of words
+[ $# -gt 0 ] || set -- $suites
 for suite; do
     case $suite in
     transfers | memlock) stage_executable pincache build --release --package pincache-cli ;;
-    monitors) stage_executable monitor-tests test --no-run --package pincache --test monitor ;;
+    monitors | copying) stage_tests monitor --test monitor ;;
+    io_uring)
+        stage_tests io_uring --test backend_io_uring
+        stage_tests unit --lib
+        ;;
+    portable)
+        stage_tests policy --test policy
+        stage_tests unit --lib
+        ;;
     mpi) stage_mpi ;;
     *)
-        echo "usage: run.sh [transfers] [memlock] [monitors] [mpi]" >&2
+        echo "usage: run.sh [transfers] [memlock] [monitors] [copying] [io_uring] [portable] [mpi]" >&2
         exit 2
         ;;
     esac
@@ -46,4 +73,5 @@ chmod -R a+rX "$stage"
 
 mkdir -p "$PINCACHE_CONDA_PREFIX"
 exec tests/system/guest/boot.sh --share "$stage" --share "$PINCACHE_CONDA_PREFIX" \
-    env PINCACHE_CONDA_PREFIX="$PINCACHE_CONDA_PREFIX" "$stage/suites.sh" "$@"
+    env PINCACHE_CONDA_PREFIX="$PINCACHE_CONDA_PREFIX" FILTER="${FILTER-}" PINTEST_SCALE="${PINTEST_SCALE:-0.002}" \
+    "$stage/suites.sh" "$@"

@@ -6,6 +6,7 @@ set -u
 stage=$(dirname "$0")
 output=/tmp/output
 failures=0
+system=$(uname -srm)
 
 # Runs one test, and shows the output of its last program if it fails.
 check() {
@@ -94,14 +95,46 @@ suite_memlock() {
     check "control: root is not charged, and never retries" under_memlock_limit root retries -eq 0
 }
 
-monitor_tests_pass() {
-    exits_with 0 env CI=true PINTEST_SCALE=0.002 "$stage/monitor-tests" || return 1
+# Runs a test program. A test that lacks a facility, such as real pins, fails instead of skipping.
+run_tests() {
+    program=$stage/$1-tests
+    shift
+    exits_with 0 env CI=true "$program" "$@"
+}
+
+tests_pass() {
+    # shellcheck disable=SC2086 # a list of words
+    run_tests "$@" $FILTER || return 1
     sed -n 's/.*skipped: [^ ]*: \([^(]*\).*/skipped \1/p' "$output" | sort -u
     grep 'test result: ok. [1-9]' "$output"
 }
 
+# A control proves nothing if it was skipped, or renamed.
+control_passes() {
+    run_tests monitor "$1" && grep -q 'test result: ok. 1 passed' "$output" && ! grep -q 'skipped: ' "$output"
+}
+
 suite_monitors() {
-    check "the monitor tests on Linux $(uname -r)" monitor_tests_pass
+    check "the monitor tests on $system" tests_pass monitor
+    check "control: with no monitor, io_uring moves wrong bytes" \
+        control_passes address_reuse::control_with_no_monitor_bytes_are_wrong
+}
+
+# For a kernel that is there because it copies pinned pages.
+suite_copying() {
+    check "control: mprotect leaves a stale key" control_passes old_kernels::control_with_no_monitor_mprotect
+    check "control: fork leaves a stale key" control_passes old_kernels::control_with_no_monitor_fork
+}
+
+suite_io_uring() {
+    check "the io_uring backend on $system" tests_pass io_uring
+    check "its unit tests" tests_pass unit backend::io_uring
+}
+
+# What does not depend on the kernel, for another processor.
+suite_portable() {
+    check "the unit tests on $system" tests_pass unit
+    check "the policy tests on $system" tests_pass policy
 }
 
 # Two ranks over Soft-RoCE, through the build of the component in $stage/$1.
