@@ -45,6 +45,7 @@ pub fn assert_sound(cache: &TestCache, source: Source, transfers: usize) {
 }
 
 fn userfaultfd_alone() -> Option<TestCache> {
+    rungs::userfaultfd_suffices()?;
     Some(Cache::builder().monitor(Monitor::Userfaultfd).build(Backend::pinning()?).unwrap())
 }
 

@@ -16,6 +16,7 @@ mod host_program;
 mod kinds_of_memory;
 mod ladder;
 mod loader_and_heap;
+mod old_kernels;
 mod operations;
 mod parted;
 mod peers;

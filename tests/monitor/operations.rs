@@ -53,6 +53,7 @@ impl Route {
                 (_, libc::SYS_munmap) => libc::munmap(a as _, b) as _,
                 (_, libc::SYS_mremap) => libc::mremap(a as _, b, c, d as _, e) as _,
                 (_, libc::SYS_madvise) => libc::madvise(a as _, b, c as _) as _,
+                (_, libc::SYS_mprotect) => libc::mprotect(a as _, b, c as _) as _,
                 (_, libc::SYS_brk) => libc::brk(a as _) as _,
                 (_, libc::SYS_shmat) => libc::shmat(a as _, b as _, c as _) as _,
                 (_, libc::SYS_shmdt) => libc::shmdt(a as _) as _,

@@ -189,14 +189,18 @@ fn discarding_part_of_a_held_range_harms_nobody() {
 #[test]
 fn what_keeps_the_pages_keeps_the_key() {
     on_rungs(&WATCHING, |stage| {
-        let Some(backend) = Backend::pinning() else {
+        let Some((backend, another)) = Backend::pinning().zip(Backend::pinning()) else {
             return;
         };
         let cache = stage.build(pincache::Cache::builder().flush_before_fork(false), backend);
         let memory = Mapping::new(8);
         let serial = cache.prime(memory.all());
-        memory.protect(libc::PROT_READ);
-        memory.protect(libc::PROT_READ | libc::PROT_WRITE);
+        if crate::old_kernels::mprotect_keeps_pinned_pages(another) {
+            memory.protect(libc::PROT_READ);
+            memory.protect(libc::PROT_READ | libc::PROT_WRITE);
+        } else {
+            skip("this kernel copies pinned pages after mprotect");
+        }
         for advice in [libc::MADV_PAGEOUT, libc::MADV_WILLNEED, libc::MADV_DONTDUMP] {
             memory.advise(memory.all(), advice).unwrap();
         }

@@ -5,7 +5,6 @@
 //! | `CI` | when `true`, a blocked kernel facility fails a test instead of skipping it | |
 //! | `PINTEST_SCALE` | multiplies the length of the big loops, such as `0.01` in an emulator | 1 |
 //! | `PINTEST_TIMEOUT` | seconds after which a child process counts as hung | 300 |
-//! | `PINTEST_RUNNER` | the emulator that starts child processes, with its arguments | |
 //! | `PINTEST_SEED` | seed of the randomised tests | 1 |
 //! | `PINTEST_SANITIZED` | `true` when a sanitizer has replaced `malloc` | `false` |
 //! | `PINTEST_NO_HOOKS` | `true` puts userfaultfd alone in place of the top rung | `false` |
@@ -24,6 +23,7 @@ mod requests;
 mod ring;
 pub mod rungs;
 pub mod seccomp;
+mod userfaultfd;
 mod waiting;
 
 pub use backend::{Backend, Key, Ledger, Record};

@@ -58,18 +58,29 @@ fn status_field(task: &str, name: &str) -> String {
 /// Runs `body` in a forked child, and fails if it panics, crashes or hangs.
 #[track_caller]
 pub fn forked(body: impl FnOnce()) {
+    let status = wait_for(fork(body));
+    assert_eq!(status, 0, "the forked child ended with wait status {status:#x}");
+}
+
+/// Starts a child that runs `body`, and exits with 1 if that panics.
+pub fn fork(body: impl FnOnce()) -> libc::pid_t {
     let timeout = super::knob("TIMEOUT", 300) / 2;
     // SAFETY: glibc keeps malloc usable in the child, which never returns into the harness.
-    let status = unsafe {
+    unsafe {
         let child = libc::fork();
         assert!(child >= 0, "fork: {}", std::io::Error::last_os_error());
         if child == 0 {
             libc::alarm(timeout);
             libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
         }
-        let mut status = 0;
-        assert_eq!(libc::waitpid(child, &mut status, 0), child);
-        status
-    };
-    assert_eq!(status, 0, "the forked child ended with wait status {status:#x}");
+        child
+    }
+}
+
+/// Returns the child's wait status.
+pub fn wait_for(child: libc::pid_t) -> i32 {
+    let mut status = 0;
+    // SAFETY: the kernel writes only the status.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    status
 }

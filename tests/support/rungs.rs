@@ -1,10 +1,8 @@
 //! Brings a process to a chosen rung of the monitor ladder.
 
-use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-
 use pincache::{Builder, Cache, Monitor, Rung};
 
+pub use super::userfaultfd::{open_userfaultfd, userfaultfd_suffices, watch_with_own_userfaultfd};
 use super::{Backend, Child, TestCache, knob, required, seccomp, skip};
 
 /// The rungs on which the library watches memory itself.
@@ -32,6 +30,9 @@ pub fn on_top_rung(body: impl Fn(Stage)) {
 }
 
 impl Stage {
+    /// It needs no setting up.
+    pub const EXTERNAL: Self = Self { rung: Rung::External };
+
     /// Blocks whatever `auto` would prefer to `rung`. `None` means that the test is skipped.
     pub fn reach(rung: Rung) -> Option<Self> {
         let rung = match (rung, knob("NO_HOOKS", false)) {
@@ -47,6 +48,9 @@ impl Stage {
             required("userfaultfd", userfaultfd)?;
         } else if rung != Rung::External && userfaultfd.is_ok() {
             seccomp::block_userfaultfd()?;
+        }
+        if rung == Rung::Userfaultfd {
+            userfaultfd_suffices()?;
         }
         if matches!(rung, Rung::Userfaultfd | Rung::Unwatched) {
             seccomp::block_patching()?;
@@ -84,30 +88,4 @@ impl Stage {
         assert_eq!(cache.rung(), self.rung, "{}", cache.rung_reason());
         cache
     }
-}
-
-pub fn open_userfaultfd() -> io::Result<OwnedFd> {
-    const USER_MODE_ONLY: i32 = 1;
-    // SAFETY: the call takes no pointer, and nobody else owns the descriptor that it returns.
-    unsafe {
-        match libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | USER_MODE_ONLY) {
-            -1 => Err(io::Error::last_os_error()),
-            fd => Ok(OwnedFd::from_raw_fd(fd as i32)),
-        }
-    }
-}
-
-/// Does what a program with a userfaultfd of its own would.
-pub fn watch_with_own_userfaultfd(region: pincache::Region) -> io::Result<OwnedFd> {
-    const UFFDIO_API: u32 = 0xC018_AA3F;
-    const WRITE_PROTECT_MODE: u64 = 2;
-    let fd = open_userfaultfd()?;
-    let mut handshake = [0xAA_u64, 0, 0];
-    let mut range = [region.addr() as u64, region.len() as u64, WRITE_PROTECT_MODE, 0];
-    // SAFETY: the arrays are laid out as `uffdio_api` and `uffdio_register`.
-    let watched = unsafe {
-        libc::ioctl(fd.as_raw_fd(), UFFDIO_API as _, &raw mut handshake) == 0
-            && libc::ioctl(fd.as_raw_fd(), seccomp::UFFDIO_REGISTER as _, &raw mut range) == 0
-    };
-    if watched { Ok(fd) } else { Err(io::Error::last_os_error()) }
 }

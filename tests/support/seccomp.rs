@@ -10,7 +10,7 @@ use super::required;
 
 const USERFAULTFD_IOC_NEW: u64 = 0xAA00;
 pub const UFFDIO_REGISTER: u64 = 0xC020_AA00;
-const UFFDIO_WRITEPROTECT: u64 = 0xC018_AA06;
+pub const UFFDIO_WRITEPROTECT: u64 = 0xC018_AA06;
 const PROCMAP_QUERY: u64 = 0xC068_6611;
 
 pub fn block_userfaultfd() -> Option<()> {
