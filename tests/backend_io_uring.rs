@@ -14,7 +14,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use pincache::backend::io_uring::FixedBuffers;
 use pincache::{Access, Cache, Error, ErrorKind, Mode, Monitor, Region, Registration};
 use support::process::forked;
-use support::{Mapping, fill, isolated, page_size, required};
+use support::{Mapping, fill, isolated, page_size, required, skip};
 
 fn ring() -> Option<IoUring> {
     required("io_uring", IoUring::new(1))
@@ -145,6 +145,9 @@ fn the_ring_and_the_cache_can_go_in_either_order() {
 #[test]
 fn a_single_issuer_ring_serves_its_own_thread_and_explains_itself_to_others() {
     let single_issuer = IoUring::builder().setup_single_issuer().build(1);
+    if single_issuer.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL)) {
+        return skip("this kernel lacks IORING_SETUP_SINGLE_ISSUER");
+    }
     let Some(ring) = required("a single-issuer io_uring", single_issuer) else {
         return;
     };

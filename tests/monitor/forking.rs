@@ -13,6 +13,14 @@ fn keeping_idle_entries() -> Builder {
     Cache::builder().flush_before_fork(false)
 }
 
+fn keys_outlive_a_fork() -> bool {
+    let copies = crate::old_kernels::copies_pinned_pages();
+    if copies {
+        skip("this kernel copies pinned pages, so mprotect and fork cost the key");
+    }
+    !copies
+}
+
 fn check_a_new_cache(stage: Stage, memory: &Mapping) {
     let cache = stage.cache();
     for _ in 0..2 {
@@ -24,7 +32,7 @@ fn check_a_new_cache(stage: Stage, memory: &Mapping) {
         }
         crate::operations::refill(memory.all()).unwrap();
         assert!(cache.is_fresh(memory.all(), old));
-        if !stage.has_userfaultfd() {
+        if !stage.trusts_userfaultfd() {
             crate::operations::map_through_libc(memory.all());
         }
     }
@@ -59,13 +67,14 @@ fn an_inherited_cache_refuses_and_touches_nothing_of_the_parents() {
         });
 
         let cache = inherited.map(|(_, _, cache)| cache).unwrap();
-        assert_eq!(buffers.map(|buffer| cache.use_once(buffer)), serials);
+        let after = buffers.map(|buffer| cache.use_once(buffer));
+        assert!(after == serials || !keys_outlive_a_fork(), "{after:?}, not {serials:?}");
         assert!(
             !cache.backend().pins() || buffers.iter().all(|&buffer| cache.transfers(buffer, 2))
         );
         // The parent's watch is still there.
         memory.discard(buffers[1]);
-        assert!(cache.is_fresh(buffers[1], serials[1]));
+        assert!(cache.is_fresh(buffers[1], after[1]));
         cache.finish();
     });
 }
@@ -80,7 +89,7 @@ fn children_and_grandchildren_watch_memory_that_their_parent_watched() {
             check_a_new_cache(stage, &memory);
             process::forked(|| check_a_new_cache(stage, &memory));
         });
-        assert_eq!(cache.use_once(memory.all()), serial);
+        assert!(cache.use_once(memory.all()) == serial || !keys_outlive_a_fork());
     });
 }
 

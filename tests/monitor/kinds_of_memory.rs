@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use pincache::{Access, Cache, ErrorKind, Region, Rung};
 
-use crate::operations::Route;
+use crate::operations::{Route, map_through_libc};
 use crate::support::rungs::{WATCHING, WITH_USERFAULTFD, on_rungs, watch_with_own_userfaultfd};
 use crate::support::*;
 
@@ -45,6 +45,13 @@ fn huge_pages_are_cached_and_watched() {
             Err(error) => return skip(format_args!("this kernel lacks huge pages: {error}")),
         };
         let buffer = Region::new(addr + HUGE + page_size(), page_size());
+        let unused = Region::new(addr, HUGE);
+        if stage.has_userfaultfd()
+            && let Err(error) = watch_with_own_userfaultfd(unused)
+            && error.raw_os_error() == Some(libc::EINVAL)
+        {
+            return skip("this kernel's userfaultfd cannot watch huge pages");
+        }
         let old = cache.warm(buffer);
         Route::Wrapper.map_anonymous(Region::new(addr + HUGE, HUGE), libc::MAP_FIXED).unwrap();
         assert!(cache.is_fresh(buffer, old));
@@ -63,6 +70,9 @@ fn a_buffer_across_several_mappings_is_watched_in_each() {
             let old = cache.prime(memory.all());
             route.map_anonymous(memory.span(page, 1), libc::MAP_FIXED).unwrap();
             assert!(cache.is_fresh(memory.all(), old), "page {page}");
+            if route == Route::Inline && !stage.trusts_userfaultfd() {
+                map_through_libc(memory.span(page, 1));
+            }
         }
     });
 }

@@ -27,7 +27,7 @@ fn a_monitor_asked_for_by_name_works_or_is_an_error() {
     on_rungs(&LADDER, |stage| {
         for (monitor, rung, works) in [
             (Monitor::Hooks, Rung::Hooks, stage.has_hooks()),
-            (Monitor::Userfaultfd, Rung::Userfaultfd, stage.has_userfaultfd()),
+            (Monitor::Userfaultfd, Rung::Userfaultfd, stage.trusts_userfaultfd()),
             (Monitor::External, Rung::External, true),
         ] {
             match Cache::builder().monitor(monitor).build(Backend::counting()) {
@@ -68,7 +68,11 @@ fn each_monitor_touches_only_what_it_needs() {
     for monitor in [Monitor::External, Monitor::Hooks, Monitor::Userfaultfd] {
         Child::new(monitor).run(|| {
             let watches = monitor == Monitor::Userfaultfd;
-            if watches && Stage::reach(Rung::HooksAndUserfaultfd).is_none() {
+            if watches
+                && Stage::reach(Rung::HooksAndUserfaultfd)
+                    .and_then(|_| rungs::userfaultfd_suffices())
+                    .is_none()
+            {
                 return;
             }
             let (code, threads) = (munmap_code(), process::thread_ids());

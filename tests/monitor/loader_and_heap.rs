@@ -101,6 +101,10 @@ fn zeroed_data_of(library: &str) -> Region {
 #[test]
 fn unloading_a_library() {
     with_control(&WITH_USERFAULTFD, |stage, noticed| {
+        // The loader maps inline.
+        if stage.has_userfaultfd() && rungs::userfaultfd_suffices().is_none() {
+            return;
+        }
         let cache = stage.cache();
         // Part of glibc, with more than a page of zeroed data.
         let Some(library) = required("libresolv", load_library(c"libresolv.so.2")) else {

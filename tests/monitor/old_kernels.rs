@@ -71,13 +71,15 @@ fn stale_after_mprotect(cache: &TestCache) -> (Vec<String>, usize) {
     (stale, trials)
 }
 
-/// Asks the kernel, with a pin that no cache knows of.
-pub fn mprotect_keeps_pinned_pages(backend: Backend) -> bool {
-    let (cache, memory) = (Stage::EXTERNAL.build(Cache::builder(), backend), Mapping::new(1));
+/// Asks the kernel, with a pin that no monitor knows of. If so, `mprotect` and `fork` cost the keys.
+pub fn copies_pinned_pages() -> bool {
+    let (cache, memory) = (Stage::EXTERNAL.cache(), Mapping::new(1));
     cache.prime(memory.all());
     memory.protect(PROT_READ);
     memory.protect(PROT_READ | PROT_WRITE);
-    cache.transfers(memory.all(), 2)
+    let copies = cache.pins(memory.all()) && !cache.transfers(memory.all(), 2);
+    cache.finish();
+    copies
 }
 
 /// Runs `body` in the parent, while a forked child shares its pages.
@@ -155,8 +157,8 @@ fn fork_leaves_no_stale_key_of_a_held_huge_page() {
 #[test]
 fn control_with_no_monitor_mprotect_leaves_a_stale_key() {
     on_rungs(&[Rung::External], |stage| {
-        let Some((cache, backend)) = cache(stage).zip(Backend::pinning()) else { return };
-        if mprotect_keeps_pinned_pages(backend) {
+        let Some(cache) = cache(stage) else { return };
+        if !copies_pinned_pages() {
             return skip("this kernel keeps pinned pages across mprotect");
         }
         let (stale, trials) = stale_after_mprotect(&cache);

@@ -200,7 +200,7 @@ fn hits_go_on_while_a_peer_restores_libc() {
 }
 
 fn without_hooks(stage: Stage) -> Rung {
-    if stage.has_userfaultfd() { Rung::Userfaultfd } else { Rung::Unwatched }
+    if stage.trusts_userfaultfd() { Rung::Userfaultfd } else { Rung::Unwatched }
 }
 
 #[test]

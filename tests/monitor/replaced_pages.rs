@@ -98,15 +98,30 @@ fn check_table(
     caching_files.finish();
 }
 
+/// Files that it refuses are seen by the hooks alone.
+fn userfaultfd_watches_files() -> bool {
+    let memory = Mapping::of_file(&memfd(1), 1, libc::MAP_SHARED);
+    let watch = rungs::watch_with_own_userfaultfd(memory.all());
+    let refused = watch.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL));
+    if refused {
+        skip("this kernel's userfaultfd cannot watch shared memory");
+    }
+    !refused
+}
+
 fn check_claimed_operations(stage: Stage) {
-    let claimed =
-        |operation: &Operation, route| claims(stage, route, !operation.is(Trait::NoEvent));
+    let caches_refills = stage.trusts_userfaultfd();
+    let watches_files = stage.has_userfaultfd() && userfaultfd_watches_files();
+    let claimed = |operation: &Operation, route| {
+        let watched = watches_files || !operation.is(Trait::NeedsFile);
+        claims(stage, route, watched && !operation.is(Trait::NoEvent))
+    };
     check_table(stage, &OVERLAPPING, claimed, |trial, span| {
         // Later rounds show that the memory which took the old pages' place is watched as well.
         let rounds = if trial.operation.is(Trait::LeavesShared) { 1 } else { 3 };
         (0..rounds).all(|round| {
-            // The holes are refilled by inline calls, and hooks alone do not cache such memory.
-            let old = match round > 0 && !stage.has_userfaultfd() {
+            // The holes are refilled by inline calls, and not every rung caches such memory.
+            let old = match round > 0 && !caches_refills {
                 true => trial.cache.use_once(trial.buffer()),
                 false => trial.cache.prime(trial.buffer()),
             };
@@ -189,22 +204,22 @@ fn discarding_part_of_a_held_range_harms_nobody() {
 #[test]
 fn what_keeps_the_pages_keeps_the_key() {
     on_rungs(&WATCHING, |stage| {
-        let Some((backend, another)) = Backend::pinning().zip(Backend::pinning()) else {
+        let Some(backend) = Backend::pinning() else {
             return;
         };
         let cache = stage.build(pincache::Cache::builder().flush_before_fork(false), backend);
         let memory = Mapping::new(8);
         let serial = cache.prime(memory.all());
-        if crate::old_kernels::mprotect_keeps_pinned_pages(another) {
+        if !crate::old_kernels::copies_pinned_pages() {
             memory.protect(libc::PROT_READ);
             memory.protect(libc::PROT_READ | libc::PROT_WRITE);
+            process::forked(|| fill(memory.all(), 2));
         } else {
-            skip("this kernel copies pinned pages after mprotect");
+            skip("this kernel copies pinned pages, so mprotect and fork cost the key");
         }
         for advice in [libc::MADV_PAGEOUT, libc::MADV_WILLNEED, libc::MADV_DONTDUMP] {
             memory.advise(memory.all(), advice).unwrap();
         }
-        process::forked(|| fill(memory.all(), 2));
         assert!(cache.transfers(memory.all(), 3));
         assert_eq!(cache.use_once(memory.all()), serial);
     });

@@ -33,6 +33,7 @@ fn every_cache_that_watches_a_buffer_notices() {
 #[test]
 fn caches_with_different_monitors_work_side_by_side() {
     on_top_rung(|_| {
+        let Some(()) = rungs::userfaultfd_suffices() else { return };
         let build = |monitor| {
             Cache::builder().monitor(monitor).build(Backend::pinning_if_possible()).unwrap()
         };

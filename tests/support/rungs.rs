@@ -2,7 +2,9 @@
 
 use pincache::{Builder, Cache, Monitor, Rung};
 
-pub use super::userfaultfd::{open_userfaultfd, userfaultfd_suffices, watch_with_own_userfaultfd};
+pub use super::userfaultfd::{
+    counts_events, open_userfaultfd, userfaultfd_suffices, watch_with_own_userfaultfd,
+};
 use super::{Backend, Child, TestCache, knob, required, seccomp, skip};
 
 /// The rungs on which the library watches memory itself.
@@ -60,6 +62,11 @@ impl Stage {
 
     pub fn has_userfaultfd(self) -> bool {
         WITH_USERFAULTFD.contains(&self.rung)
+    }
+
+    /// Whether userfaultfd can stand in for the hooks: as a rung, or for memory that was mapped inline.
+    pub fn trusts_userfaultfd(self) -> bool {
+        self.has_userfaultfd() && counts_events()
     }
 
     pub fn has_hooks(self) -> bool {

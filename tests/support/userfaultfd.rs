@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::OnceLock;
 use std::thread;
 
 use pincache::Region;
 
 use super::seccomp::{UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
-use super::{Mapping, inline_syscall, process, skip};
+use super::{Mapping, inline_syscall, knob, process, skip};
 
 pub fn open_userfaultfd() -> io::Result<OwnedFd> {
     const USER_MODE_ONLY: i32 = 1;
@@ -49,28 +50,39 @@ fn ioctl(fd: &impl AsRawFd, request: u64, mut argument: [u64; 4]) -> io::Result<
     }
 }
 
-/// Whether userfaultfd is sound without the hooks. `None` means that the test is skipped.
+/// For a test that needs [`counts_events`]. `None` means that it is skipped.
+pub fn userfaultfd_suffices() -> Option<()> {
+    if !counts_events() {
+        skip("this kernel's userfaultfd does not count unread events, so it needs the hooks");
+    }
+    counts_events().then_some(())
+}
+
+/// Whether userfaultfd is sound without the hooks, and for memory that they did not see being mapped.
 ///
 /// The library is not asked, or a fault in its own probe would skip these tests everywhere.
-pub fn userfaultfd_suffices() -> Option<()> {
+/// The first call forks, so that the probe leaves no stacks or arenas in the process under test.
+pub fn counts_events() -> bool {
     const FORGETS: i32 = 3;
-    // In a child, so that its threads leave no stacks or arenas in the process under test.
-    let status = process::wait_for(process::fork(|| {
-        if !counts_events() {
-            // SAFETY: it ends the child.
-            unsafe { libc::_exit(FORGETS) }
+    static VERDICT: OnceLock<bool> = OnceLock::new();
+    *VERDICT.get_or_init(|| {
+        // ThreadSanitizer lets no forked child start a thread.
+        if knob("SANITIZED", false) {
+            return tells_of_a_second_event();
         }
-    }));
-    if libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == FORGETS {
-        skip("this kernel's userfaultfd does not count unread events, so it needs the hooks");
-        return None;
-    }
-    assert_eq!(status, 0, "the probe of userfaultfd failed");
-    Some(())
+        let status = process::wait_for(process::fork(|| {
+            if !tells_of_a_second_event() {
+                // SAFETY: it ends the child.
+                unsafe { libc::_exit(FORGETS) }
+            }
+        }));
+        assert!(status == 0 || libc::WEXITSTATUS(status) == FORGETS, "wait status {status:#x}");
+        status == 0
+    })
 }
 
 /// Whether the kernel still tells of an unread event once the first of two has been read.
-fn counts_events() -> bool {
+fn tells_of_a_second_event() -> bool {
     const EVENT_REMOVE: u64 = 1 << 3;
     let memory = Mapping::new(1);
     let args = [memory.all().addr(), memory.all().len(), libc::MADV_DONTNEED as usize, 0, 0, 0];
