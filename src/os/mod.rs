@@ -15,7 +15,6 @@ use std::fs;
 
 use linux_raw_sys::general::CAP_IPC_LOCK;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use nix::sys::utsname::uname;
 use nix::unistd::{SysconfVar, sysconf};
 
 use crate::Region;
@@ -67,13 +66,6 @@ pub(crate) fn page_size() -> usize {
         return 4096;
     }
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
-}
-
-/// The kernel's major and minor version.
-pub(crate) fn kernel_version() -> Option<(u32, u32)> {
-    let system = uname().ok()?;
-    let mut numbers = system.release().to_str()?.split(|c: char| !c.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
 /// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.

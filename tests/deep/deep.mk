@@ -1,9 +1,9 @@
-# Checks that are too slow for every change. `make test-deep` takes about half an hour on 2 cores.
+# Checks that are too slow for every change. `make test-deep` takes about 40 minutes on 2 cores.
 
 SOAK_SECONDS ?= 600
 CHAOS_SEEDS ?= 20
 
-DEEP_PARTS := test-compat-deep test-asan test-tsan test-linux-5.10 test-aarch64 test-chaos test-soak
+DEEP_PARTS := test-compat-deep test-system-runtimes test-asan test-tsan test-linux-5.10 test-aarch64 test-chaos test-soak
 .PHONY: test-deep $(DEEP_PARTS)
 
 test-deep: $(DEEP_PARTS)

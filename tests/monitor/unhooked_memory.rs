@@ -12,6 +12,7 @@ use crate::support::*;
 #[test]
 fn its_hits_ask_the_kernel_and_are_never_stale() {
     on_top_rung(|stage| {
+        let Some(()) = rungs::userfaultfd_suffices() else { return };
         let Some(cache) = stage.pinning_cache() else { return };
         assert_sound(&cache, Source::InlineBoth, 30_000);
         cache.finish();
@@ -21,6 +22,7 @@ fn its_hits_ask_the_kernel_and_are_never_stale() {
 #[test]
 fn control_if_the_kernel_does_not_tell_bytes_are_wrong() {
     on_top_rung(|stage| {
+        let Some(()) = rungs::userfaultfd_suffices() else { return };
         let Some(cache) = stage.pinning_cache() else { return };
         let Some(()) = seccomp::hide_outstanding_events() else { return };
         assert!(moves_wrong_bytes(&cache, Source::InlineBoth, 1_000_000));

@@ -148,6 +148,7 @@ fn a_cache_that_lives_on_gives_back_the_memory_of_its_dead_entries() {
 #[test]
 fn a_mapping_that_was_made_inline_is_not_split() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
+        let Some(()) = rungs::userfaultfd_suffices() else { return };
         let (cache, block) = (stage.cache(), Block::new(Source::InlineBoth, 64 * MIB));
         cache.prime(block.part(30 * MIB, 64));
         assert_eq!(watched_bytes(block.all()), 64 * MIB);

@@ -18,7 +18,6 @@ debian_packages="
     libjemalloc2 libmimalloc-dev libtcmalloc-minimal4"
 runtime_packages="clang libclang-rt-dev golang-go"
 conda_packages="openmpi=5.0 mpi4py=4.1 ucx=1.22 python=3.12"
-guest_modules="virtio_pci 9pnet_virtio 9p dummy crc32_generic ib_uverbs rdma_rxe rdma_ucm"
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -35,37 +34,6 @@ install_packages() {
     as_root apt-get update -qq
     # shellcheck disable=SC2086 # a list of words
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
-}
-
-download_kernel() {
-    package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
-    [ -n "$package" ] && (cd "$1" && apt-get download -qq "$package")
-}
-
-# The kernel is only unpacked: installing it would change how this machine boots.
-install_kernel() {
-    [ ! -e "$PINCACHE_GUEST_KERNEL/vmlinuz" ] || return 0
-    work=$(mktemp -d)
-    trap 'rm -rf "$work"' EXIT
-    if ! download_kernel "$work"; then
-        as_root apt-get update -qq # Debian withdraws old kernels, so stale lists name a missing file.
-        download_kernel "$work"
-    fi
-    dpkg -x "$work"/*.deb "$work"
-    [ -d "$work/lib" ] || ln -s usr/lib "$work/lib"
-    release=$(ls "$work/lib/modules")
-    PATH=$PATH:/usr/sbin:/sbin
-    depmod --basedir "$work" "$release"
-
-    # Numbered in dependency order, so that the guest can load them by name.
-    mkdir -p "$PINCACHE_GUEST_KERNEL/modules"
-    # shellcheck disable=SC2086 # a list of words
-    modprobe --dirname "$work" --set-version "$release" --show-depends --all $guest_modules >"$work/order"
-    awk '$1 == "insmod" && !seen[$2]++ { printf "%02d %s\n", n++, $2 }' "$work/order" |
-        while read -r position module; do
-            cp "$module" "$PINCACHE_GUEST_KERNEL/modules/$position-${module##*/}"
-        done
-    mv "$work/boot/vmlinuz-$release" "$PINCACHE_GUEST_KERNEL/vmlinuz"
 }
 
 conda_is_complete() {
@@ -107,7 +75,7 @@ install_glibc() {
 for step; do
     case $step in
     packages) install_packages "$debian_packages" ;;
-    kernel) install_kernel ;;
+    kernel) "$here/guest/kernel.sh" ;;
     conda) install_conda ;;
     glibc) install_glibc ;;
     runtimes) install_packages "$runtime_packages" ;;
