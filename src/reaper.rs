@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::Error;
-use crate::budget::BudgetState;
+use crate::budget::BudgetGuard;
 use crate::engine::Engine;
 use crate::entry::thread_id::in_callback;
 use crate::error::Cause;
@@ -53,8 +53,8 @@ impl Reaper {
 }
 
 /// Runs `step` under the budget's lock, and deregisters what it condemns.
-fn with_budget<T: Default>(engine: &Engine, step: impl FnOnce(&mut BudgetState) -> T) -> T {
-    engine.budget.lock_as_reaper().map(|mut budget| step(budget.state())).unwrap_or_default()
+fn with_budget<T: Default>(engine: &Engine, step: impl FnOnce(&mut BudgetGuard<'_>) -> T) -> T {
+    engine.budget.lock_as_reaper().map(|mut budget| step(&mut budget)).unwrap_or_default()
 }
 
 fn run(engine: &Engine, flushes: &FlushRequests) {
@@ -64,16 +64,19 @@ fn run(engine: &Engine, flushes: &FlushRequests) {
     loop {
         let running_timer = timer
             .as_ref()
-            .filter(|_| with_budget(engine, |state| state.registry.has_idle_entries()));
+            .filter(|_| with_budget(engine, |budget| budget.state().registry.has_idle_entries()));
         doorbell.wait(running_timer.map(|timer| timer.step() - linger));
         if !doorbell.answer(linger) {
             return;
         }
         engine.watch.maintain();
-        with_budget(engine, |state| state.collect(&engine.store));
+        with_budget(engine, |budget| {
+            budget.collect(&engine.store);
+            budget.recycle(&engine.store);
+        });
         flushes.serve(|| {
             if let Some(mut budget) = engine.budget.lock_as_reaper() {
-                engine.condemn_unused(budget.state());
+                engine.condemn_unused(&mut budget);
                 budget.drain();
             }
         });
@@ -101,13 +104,13 @@ impl IdleTimer {
 
     fn expire(&mut self, engine: &Engine) {
         if self.ended.back().is_none_or(|(_, time)| time.elapsed() >= self.step()) {
-            let tick = with_budget(engine, |state| state.registry.end_tick());
+            let tick = with_budget(engine, |budget| budget.state().registry.end_tick());
             self.ended.push_back((tick, Instant::now()));
         }
         while let Some(&(tick, time)) = self.ended.front()
             && time.elapsed() >= self.timeout
         {
-            with_budget(engine, |state| state.registry.evict_unused_since(tick));
+            with_budget(engine, |budget| budget.evict_unused_since(tick));
             self.ended.pop_front();
         }
     }

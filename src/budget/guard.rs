@@ -12,7 +12,12 @@ use crate::os::exit;
 use crate::store::callback::{Backend, guarded};
 use crate::store::outcome::Outcome;
 use crate::store::{Arbiter, Store};
-use crate::sync::{Condvar, Mutex, MutexGuard, lock};
+use crate::sync::{Condvar, Counter, Mutex, MutexGuard, lock, poll, size};
+
+/// How many entries a call works on before it lets other threads have the lock.
+const STEPS_PER_PAUSE: usize = size(128, 2);
+/// How long a pause waits for them to take it: about a millisecond.
+const POLLS_FOR_CONTENDERS: usize = 48;
 
 /// The state, and what only the guard needs.
 struct Inner {
@@ -29,6 +34,8 @@ struct Inner {
 pub(crate) struct BudgetShared {
     inner: Mutex<Inner>,
     changed: Condvar,
+    /// How many threads have had to wait for the lock, and how many of those have got it since.
+    contended: [Counter; 2],
     pub(crate) limits: Limits,
     process: FastPathCheck,
 }
@@ -37,7 +44,28 @@ impl BudgetShared {
     pub(crate) fn new(limits: Limits, process: FastPathCheck) -> Self {
         let state = BudgetState::new(limits);
         let inner = Inner { state, batches: Vec::new(), next_ticket: 0, hand_backs: 0, waiters: 0 };
-        Self { inner: Mutex::new(inner), changed: Condvar::new(), limits, process }
+        Self {
+            inner: Mutex::new(inner),
+            changed: Condvar::new(),
+            contended: Default::default(),
+            limits,
+            process,
+        }
+    }
+
+    #[inline]
+    fn lock_inner(&self) -> MutexGuard<'_, Inner> {
+        if cfg!(pincache_loom) {
+            return lock(&self.inner);
+        }
+        self.inner.try_lock().unwrap_or_else(|poisoned_or_taken| {
+            drop(poisoned_or_taken);
+            let [waiting, served] = &self.contended;
+            waiting.bump_shared();
+            let inner = lock(&self.inner);
+            served.bump();
+            inner
+        })
     }
 
     /// `None` in a forked child, where the lock may be held by a thread that is not there, and the
@@ -45,7 +73,8 @@ impl BudgetShared {
     pub(crate) fn lock(&self) -> Option<BudgetGuard<'_>> {
         (!self.process.is_forked()).then(|| BudgetGuard {
             shared: self,
-            inner: Some(lock(&self.inner)),
+            inner: Some(self.lock_inner()),
+            steps: 0,
             caller: Caller::Program,
             deferred_drops: None,
             _no_cancel: NoCancel::new(),
@@ -109,6 +138,8 @@ pub(crate) struct BudgetGuard<'a> {
     shared: &'a BudgetShared,
     /// `None` only inside a method.
     inner: Option<MutexGuard<'a, Inner>>,
+    /// Since the lock was last taken.
+    steps: usize,
     caller: Caller,
     /// Values whose destructors are user code. This thread drops them once it has let go for good.
     deferred_drops: Option<Vec<Box<dyn Send>>>,
@@ -134,10 +165,31 @@ impl<'a> BudgetGuard<'a> {
         self.step_out(work)
     }
 
+    /// Counts a step of a long task, and [pauses](Self::pause) after every so many.
+    #[inline]
+    pub(super) fn pause_if_due(&mut self) {
+        self.steps += 1;
+        if self.steps >= STEPS_PER_PAUSE {
+            self.pause();
+        }
+    }
+
+    /// Deregisters what is pending, and lets those who wait for the lock have it first. Without that wait
+    /// this thread would take it back long before they had woken.
+    #[cold]
+    pub(super) fn pause(&mut self) {
+        let [waiting, served] = &self.shared.contended;
+        self.unlocked(|| {
+            let ahead = waiting.get();
+            poll(POLLS_FOR_CONTENDERS, || served.get() >= ahead);
+        });
+    }
+
     fn step_out<T>(&mut self, work: impl FnOnce() -> T) -> T {
         drop(self.prepare_to_unlock());
         let result = work();
-        self.inner = Some(lock(&self.shared.inner));
+        self.steps = 0;
+        self.inner = Some(self.shared.lock_inner());
         result
     }
 

@@ -5,7 +5,8 @@
 //! oldest, and moves an entry that has a newer stamp to that tick's list.
 //!
 //! So entries leave in exact LRU order, but for two kinds of tie: those last used in the same tick,
-//! and those that have all been unused for 64 ticks.
+//! and those that have all been unused for 64 ticks. And a search for the oldest is cut short if thousands
+//! in a row have been used again.
 
 use std::sync::Arc;
 
@@ -14,6 +15,15 @@ use crate::entry::{Entry, EntryPtr};
 
 const LISTS: u64 = 64;
 const TICKS_PER_TURNOVER: usize = 16;
+/// The most entries that one search moves. Even if each misses the processor's caches, that takes
+/// well under a millisecond.
+const LONGEST_SEARCH: usize = 2048;
+
+pub(super) struct Oldest {
+    pub(super) entry: EntryPtr,
+    /// It is only the oldest of those that the search has seen. The next one goes on from there.
+    pub(super) is_guess: bool,
+}
 
 #[derive(Clone, Copy, Default)]
 struct List {
@@ -132,8 +142,9 @@ impl Lru {
     }
 
     /// The least recently used entry. It stays on the list.
-    pub(super) fn oldest(&mut self) -> Option<EntryPtr> {
-        while self.len > 0 {
+    pub(super) fn oldest(&mut self) -> Option<Oldest> {
+        let (mut moved, mut guess) = (0, None);
+        while self.len > 0 && moved < LONGEST_SEARCH {
             let Some(oldest) = self.list(self.oldest_tick).oldest else {
                 self.oldest_tick += 1;
                 continue;
@@ -143,13 +154,17 @@ impl Lru {
                 let entry = oldest.as_ref();
                 let used = self.clock.last_use(&entry);
                 if used <= self.oldest_tick {
-                    return Some(oldest);
+                    return Some(Oldest { entry: oldest, is_guess: false });
                 }
                 self.remove(entry);
                 self.append(entry, used);
+                moved += 1;
+                if guess.is_none_or(|(_, earliest)| used < earliest) {
+                    guess = Some((oldest, used));
+                }
             }
         }
-        None
+        guess.map(|(entry, _)| Oldest { entry, is_guess: true })
     }
 }
 

@@ -60,10 +60,9 @@ impl BudgetGuard<'_> {
     fn evict_for_mappings(&mut self, limit: usize, mut count: usize) -> usize {
         let mut quota = FIRST_EVICTIONS;
         while count > limit / 2 {
-            self.state().collect_all_members();
-            let registry = &mut self.state().registry;
+            let registry = &self.state().registry;
             let most = quota.min(registry.pinned.regions.saturating_sub(HARMLESS_ENTRIES));
-            let evicted = (0..most).take_while(|_| registry.evict_oldest()).count();
+            let evicted = (0..most).take_while(|_| self.step_towards_room()).count();
             if evicted == 0 {
                 break;
             }

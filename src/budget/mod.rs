@@ -19,6 +19,7 @@ mod mappings;
 mod registry;
 mod retry;
 mod state;
+mod sweep;
 
 use std::fmt;
 use std::sync::Arc;

@@ -9,7 +9,7 @@ use std::{io, mem};
 
 use super::batch::Batch;
 use super::limits::{Amount, Limits};
-use super::lru::Lru;
+use super::lru::{Lru, Oldest};
 use crate::entry::clock::Clock;
 use crate::entry::state::{Evicted, Lifetime, Released, Retired};
 use crate::entry::{Condemned, Entry, EntryPtr, Reference};
@@ -24,7 +24,9 @@ pub(crate) struct Registry {
     pub(crate) pinned: Amount,
     /// Condemned since the lock was taken, and the room that they will free.
     condemned: Batch,
-    pub(super) condemned_amount: Amount,
+    condemned_amount: Amount,
+    /// How many entries have ever been listed there.
+    pub(super) condemnations: u64,
     /// How many deregistrations have ended.
     pub(crate) deregistrations: u64,
     /// Who waits for which entry's deregistration, by the entry's address. Unlike a hash table it
@@ -42,6 +44,7 @@ impl Registry {
             pinned: Amount::default(),
             condemned: Batch::default(),
             condemned_amount: Amount::default(),
+            condemnations: 0,
             deregistrations: 0,
             revocations: BTreeMap::new(),
             needs_timer: false,
@@ -84,7 +87,7 @@ impl Registry {
         unsafe { self.lru.push(entry) };
         self.needs_timer |= self.lru.len() == 1 && self.limits.idle_timeout.is_some();
         while self.lru.len() > self.limits.idle_regions {
-            self.try_evict_oldest(u64::MAX);
+            self.try_evict_oldest();
         }
     }
 
@@ -196,20 +199,24 @@ impl Registry {
         false
     }
 
-    /// As [`Self::try_evict`], for the oldest entry. `None` if none has been unused since `tick`.
-    fn try_evict_oldest(&mut self, tick: u64) -> Option<bool> {
+    /// As [`Self::try_evict`], for the oldest entry. `None` if there is none.
+    pub(super) fn try_evict_oldest(&mut self) -> Option<bool> {
         // SAFETY: an entry of the LRU is in its tree, and only the state removes any.
-        let oldest = unsafe { self.lru.oldest()?.as_ref() };
-        (self.lru.clock.last_use(&oldest) <= tick).then(|| self.try_evict(oldest))
+        let oldest = unsafe { self.lru.oldest()?.entry.as_ref() };
+        Some(self.try_evict(oldest))
     }
 
-    /// Evicts the least recently used idle entry. False means that every entry is in use.
-    pub(crate) fn evict_oldest(&mut self) -> bool {
-        std::iter::from_fn(|| self.try_evict_oldest(u64::MAX)).any(|evicted| evicted)
-    }
-
-    pub(crate) fn evict_unused_since(&mut self, tick: u64) {
-        while self.try_evict_oldest(tick).is_some() {}
+    /// One step of evicting all that has been unused since `tick`. `None` if that is done, and otherwise
+    /// whether the step was a long one.
+    pub(super) fn evict_if_unused_since(&mut self, tick: u64) -> Option<bool> {
+        let Oldest { entry, is_guess } = self.lru.oldest()?;
+        // SAFETY: as above.
+        let entry = unsafe { entry.as_ref() };
+        let is_unused = self.lru.clock.last_use(&entry) <= tick;
+        if is_unused {
+            self.try_evict(entry);
+        }
+        (is_unused || is_guess).then_some(is_guess)
     }
 
     pub(crate) fn has_idle_entries(&self) -> bool {
@@ -238,8 +245,16 @@ impl Registry {
     pub(super) fn list(&mut self, condemned: Condemned) {
         if !condemned.entry().state.load().is_pending() {
             self.condemned_amount += Amount::of(condemned.entry());
+            self.condemnations += 1;
         }
         self.condemned.push(condemned);
+    }
+
+    /// What is pinned once the listed entries have gone.
+    pub(super) fn staying(&self) -> Amount {
+        let mut staying = self.pinned;
+        staying -= self.condemned_amount;
+        staying
     }
 
     pub(super) fn has_condemned(&self) -> bool {

@@ -75,16 +75,9 @@ impl BudgetGuard<'_> {
             return false;
         }
         while !cost.fits(self.state().registry.pinned, limit) {
-            self.state().collect_all_members();
-            let registry = &mut self.state().registry;
-            loop {
-                let mut staying = registry.pinned;
-                staying -= registry.condemned_amount;
-                if cost.fits(staying, limit) || !registry.evict_oldest() {
-                    break;
-                }
-            }
-            if !self.let_room_come_free(retry) {
+            while !cost.fits(self.state().registry.staying(), limit) && self.step_towards_room() {}
+            // A pause may have deregistered enough already.
+            if !cost.fits(self.state().registry.pinned, limit) && !self.let_room_come_free(retry) {
                 return false;
             }
         }
@@ -95,11 +88,10 @@ impl BudgetGuard<'_> {
     /// Frees something, and tells whether another call has a chance.
     pub(crate) fn evict_for_retry(&mut self, deregistrations: u64, retry: &mut RetryState) -> bool {
         // 1, 1, 2, 4, ...: a large request needs few calls, and evicts at most twice what it must.
-        let quota = 1usize << retry.exhaustions.saturating_sub(1).min(30);
+        let quota = 1 << retry.exhaustions.saturating_sub(1).min(30);
         retry.exhaustions += 1;
-        self.state().collect_all_members();
-        let registry = &mut self.state().registry;
-        while registry.condemned_amount.regions < quota && registry.evict_oldest() {}
+        let goal = self.state().registry.condemnations + quota;
+        while self.state().registry.condemnations < goal && self.step_towards_room() {}
         if self.let_room_come_free(retry) {
             return true;
         }

@@ -177,31 +177,47 @@ impl BudgetState {
         member(&self.members, store).is_none_or(|member| member.writer.has_no_readers())
     }
 
-    /// Retires what is on the store's GC stack, and tells how many entries that listed.
-    pub(crate) fn collect(&mut self, store: &Store) -> usize {
-        member(&self.members, store).map_or(0, |member| member.collect(&mut self.registry))
+    /// Looks at the store's GC stack, and tells whether any dead entry waits to be collected.
+    #[inline]
+    pub(super) fn find_garbage(&mut self, store: &Store) -> bool {
+        member_mut(&mut self.members, store).is_some_and(Member::find_garbage)
     }
 
-    /// As [`Self::collect`], but misses no entry that this thread has seen invalid.
-    ///
-    /// Another thread may have been preempted between marking an entry and pushing it. Waiting for
-    /// that thread could take for ever, so in this rare case the whole tree is searched.
-    pub(crate) fn collect_thoroughly(&mut self, store: &Store) -> usize {
-        let is_complete =
-            |member: &Member| (0..GLANCES).any(|_| member.writer.garbage_is_complete());
-        if member(&self.members, store).is_none_or(is_complete) {
-            return self.collect(store);
-        }
-        self.collect(store)
-            + self.count_entries(store, |registry, entry| {
-                entry.state.load().is_invalid() && registry.retire(entry)
-            })
+    /// Retires one of the entries that [`Self::find_garbage`] has found, and tells whether that listed it.
+    pub(super) fn collect_one(&mut self, store: &Store) -> Option<bool> {
+        let entry = member_mut(&mut self.members, store)?.writer.pop_garbage()?;
+        Some(self.registry.retire(entry))
     }
 
-    pub(super) fn collect_all_members(&mut self) {
-        for member in self.members.iter().flatten() {
-            member.collect(&mut self.registry);
-        }
+    /// Retires one dead entry of any cache. False means that there is none.
+    pub(super) fn collect_any(&mut self) -> bool {
+        let mut members = self.members.iter_mut().flatten();
+        let entry = members
+            .find_map(|member| member.find_garbage().then(|| member.writer.pop_garbage())?);
+        entry.map(|entry| self.registry.retire(entry)).is_some()
+    }
+
+    /// Takes the next entry off the GC stack if there is nothing left to do for it.
+    pub(super) fn skip_condemned_garbage(&mut self, store: &Store) -> bool {
+        member_mut(&mut self.members, store).is_some_and(|member| {
+            member.find_garbage()
+                && member
+                    .writer
+                    .peek_garbage()
+                    .is_some_and(|entry| entry.state.load().is_condemned())
+                && member.writer.pop_garbage().is_some()
+        })
+    }
+
+    /// False while another thread may have marked an entry that it has not pushed yet.
+    pub(super) fn garbage_is_complete(&self, store: &Store) -> bool {
+        member(&self.members, store)
+            .is_none_or(|member| (0..GLANCES).any(|_| member.writer.garbage_is_complete()))
+    }
+
+    /// Frees the memory of some removed entries, and tells whether there is more to free.
+    pub(super) fn recycle(&mut self, store: &Store) -> bool {
+        member_mut(&mut self.members, store).is_some_and(|member| member.writer.recycle())
     }
 
     pub(super) fn wake_reapers(&self) {
@@ -221,7 +237,7 @@ impl BudgetState {
         let writer = &mut member_mut(&mut self.members, store)?.writer;
         // SAFETY: the token is the right to remove the entry, and is not used again.
         unsafe { writer.remove(entry.ptr()) };
-        writer.recycle(|garbage| _ = self.registry.retire(garbage));
+        writer.recycle();
         self.remove_if_done(place)
     }
 }
@@ -235,9 +251,13 @@ impl Member {
         self.writer.view()
     }
 
-    fn collect(&self, registry: &mut Registry) -> usize {
-        self.writer.owner().doorbell.forget_dead_bytes();
-        self.writer.take_garbage().filter(|entry| registry.retire(*entry)).count()
+    #[inline]
+    fn find_garbage(&mut self) -> bool {
+        let found = self.writer.peek_garbage().is_some();
+        if !found {
+            self.writer.owner().doorbell.forget_dead_bytes();
+        }
+        found
     }
 }
 

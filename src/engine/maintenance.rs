@@ -1,42 +1,41 @@
 //! Giving registrations back on request: collection, eviction and closing.
 
 use super::Engine;
-use crate::Error;
-use crate::budget::BudgetState;
+use crate::budget::{BudgetGuard, BudgetState};
 use crate::entry::thread_id;
 use crate::error::Cause;
+use crate::{Error, Region};
 
 impl Engine {
     /// Runs `step` under the budget's lock, deregisters what it condemns, and waits for what other
     /// threads are deregistering. In a forked child it does nothing.
-    fn with_budget_then_drain(&self, step: impl FnOnce(&mut BudgetState) -> usize) -> usize {
+    fn with_budget_then_drain(&self, step: impl FnOnce(&mut BudgetGuard<'_>) -> usize) -> usize {
         self.budget.lock().map_or(0, |mut budget| {
-            let count = step(budget.state());
+            let count = step(&mut budget);
             budget.drain();
+            budget.recycle(&self.store);
             budget.unlocked(|| self.watch.maintain());
             count
         })
     }
 
     pub(crate) fn collect(&self) -> usize {
-        self.with_budget_then_drain(|state| state.collect_thoroughly(&self.store))
+        self.with_budget_then_drain(|budget| budget.collect_thoroughly(&self.store))
     }
 
     pub(crate) fn evict_one(&self) -> bool {
-        self.budget.lock().is_some_and(|mut budget| budget.state().registry.evict_oldest())
+        self.budget.lock().is_some_and(|mut budget| budget.evict_oldest())
     }
 
     pub(crate) fn flush(&self) -> usize {
-        self.with_budget_then_drain(|state| self.condemn_unused(state))
+        self.with_budget_then_drain(|budget| self.condemn_unused(budget))
     }
 
     /// Lists all that is dead or idle for deregistration, and tells how many that are.
-    pub(crate) fn condemn_unused(&self, state: &mut BudgetState) -> usize {
-        state.collect(&self.store) + self.evict_all(state)
-    }
-
-    fn evict_all(&self, state: &mut BudgetState) -> usize {
-        state.count_entries(&self.store, |registry, entry| registry.try_evict(entry))
+    pub(crate) fn condemn_unused(&self, budget: &mut BudgetGuard<'_>) -> usize {
+        budget.collect(&self.store)
+            + budget
+                .sweep(&self.store, Region::EVERYTHING, |registry, entry| registry.try_evict(entry))
     }
 
     /// Deregisters everything, unless something is in use. Tells whether this call closed the cache.
@@ -59,7 +58,7 @@ impl Engine {
         // Looking first spares the idle entries of a cache that turns out to be busy.
         busy(state.count_entries(&self.store, |registry, entry| registry.is_in_use(entry)))?;
         let evictions = self.store.counters.evictions.get();
-        self.evict_all(state);
+        state.count_entries(&self.store, |registry, entry| registry.try_evict(entry));
         self.store.counters.evictions.set(evictions);
         // Hits go on meanwhile, so only this count is exact.
         busy(state.count_entries(&self.store, |registry, entry| {

@@ -51,7 +51,7 @@ impl Engine {
 
         let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
         budget.spare_mappings();
-        self.prepare(budget)?;
+        self.prepare(budget, descriptor.region)?;
         let mut neighbours = Vec::new();
         if mode == Mode::Cached && lifetime != Lifetime::Private {
             let survey = self.survey(budget.state(), descriptor);
@@ -65,7 +65,7 @@ impl Engine {
                 }
                 // From here on other threads' entries are ignored. If the range cannot be registered,
                 // sharing again would have this request wait for each waiter's failure in turn.
-                self.prepare(budget)?;
+                self.prepare(budget, descriptor.region)?;
                 neighbours = self.survey(budget.state(), descriptor).neighbours;
             }
         }
@@ -98,10 +98,14 @@ impl Engine {
         is_first == Some(true)
     }
 
-    /// Clears away the dead, and waits for this request's turn.
+    /// Clears away the dead that nobody else would, or not in time, and waits for this request's turn.
     #[inline(always)]
-    fn prepare(&self, budget: &mut BudgetGuard<'_>) -> Result<(), Error> {
-        budget.state().collect(&self.store);
+    fn prepare(&self, budget: &mut BudgetGuard<'_>, region: Region) -> Result<(), Error> {
+        if self.policy.has_reaper {
+            budget.collect_overlapping(&self.store, region);
+        } else {
+            budget.collect(&self.store);
+        }
         budget.deregister_pending();
         budget.wait_for_starving_request();
         if budget.state().is_open(&self.store) { Ok(()) } else { Err(Cause::Closed.into()) }

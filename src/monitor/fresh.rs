@@ -6,36 +6,13 @@
 //!
 //! Async-signal-safe, all of it.
 
+use super::forecast::Forecast;
 use super::kernel::{Kernel, Room};
 use super::observer::{Fresh, Observer, Placement};
 use super::page_map::Fact;
 use super::status::USERFAULTFD;
 use super::watching::{BLOCK, SMALL_MAPPING, byte_after, byte_before};
 use crate::Region;
-use crate::sync::Counter;
-
-const NEIGHBOURS_PER_MISS: u64 = 256;
-
-/// Hints, which may lose updates.
-#[derive(Default)]
-pub(super) struct Forecast {
-    /// How many more mappings are watched because they extend a watched one.
-    neighbours: Counter,
-    /// The next mapping of this length is watched wherever it is.
-    len: Counter,
-}
-
-impl Forecast {
-    /// `fresh` is the mapping that the miss was in, if a hook has just seen it being made.
-    pub(super) fn note_miss(&self, fresh: Option<Region>) {
-        if self.neighbours.get() != NEIGHBOURS_PER_MISS {
-            self.neighbours.set(NEIGHBOURS_PER_MISS);
-        }
-        if let Some(len) = fresh.map(|it| it.len() as u64).filter(|len| *len != self.len.get()) {
-            self.len.set(len);
-        }
-    }
-}
 
 impl<K: Kernel> Observer<K> {
     /// Records a private mapping that a hook has just made, and watches it if that is likely to pay.

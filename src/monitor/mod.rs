@@ -11,6 +11,7 @@
 mod client;
 pub(crate) mod exclusion;
 mod fast_path;
+mod forecast;
 mod fresh;
 mod health;
 mod in_flight;

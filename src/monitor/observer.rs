@@ -2,7 +2,7 @@
 //!
 //! Async-signal-safe, but for making the observer and the two waits: `await_events` and `dismiss_hooks`.
 
-use super::fresh::Forecast;
+use super::forecast::Forecast;
 use super::in_flight::CallsInFlight;
 use super::kernel::{Event, Kernel};
 use super::listeners::{Change, Listeners};

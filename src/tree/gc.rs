@@ -1,14 +1,26 @@
 //! The GC stack: items on their way from a hook, which cannot remove them, to the writer.
 //!
-//! It is an intrusive Treiber stack. Items leave it only all at once, so it has no ABA problem.
+//! It is an intrusive Treiber stack. Items leave it only all at once, so it has no ABA problem. The
+//! writer then works that [`Backlog`] off at its own pace.
 //!
 //! Async-signal-safe, all of it.
 
 use std::marker::PhantomData;
-use std::{iter, ptr};
+use std::ptr;
 
-use super::item::{ItemPtr, ItemRef, Payload};
+use super::item::{GcLink, ItemPtr, ItemRef, Payload};
 use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Relaxed, Release};
+
+/// The item is on the stack or in the backlog.
+const LISTED: usize = 1;
+/// And that is all that keeps it from being recycled.
+const OVERDUE: usize = 2;
+
+impl GcLink {
+    fn next<P>(self) -> Option<ItemPtr<P>> {
+        ItemPtr::from_raw(ptr::with_exposed_provenance_mut(self.0 & !(LISTED | OVERDUE)))
+    }
+}
 
 pub(super) struct GcStack<P> {
     head: AtomicPtr<()>,
@@ -34,10 +46,10 @@ impl<P: Payload> GcStack<P> {
         // The mark publishes this count.
         self.pushes_in_flight.fetch_add(1, Relaxed);
         if mark() {
-            // Release pairs with `take`, and publishes the link.
+            // Release pairs with `refill`, and publishes the link.
             let _ = self.head.fetch_update(Release, Relaxed, |head| {
                 // SAFETY: only this thread pushes the item, and nobody can take it yet.
-                unsafe { item.links().next_in_gc.set(ItemPtr::from_raw(head)) };
+                unsafe { item.links().gc.set(GcLink(head.expose_provenance() | LISTED)) };
                 Some(item.ptr().as_raw().as_ptr())
             });
         }
@@ -48,21 +60,60 @@ impl<P: Payload> GcStack<P> {
     pub(super) fn is_complete(&self) -> bool {
         self.pushes_in_flight.load(Acquire) == 0
     }
+}
 
-    /// Takes the whole stack.
+/// What the writer has taken from the stack, and not yet looked at.
+pub(super) struct Backlog<P>(Option<ItemPtr<P>>);
+
+impl<P> Default for Backlog<P> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<P: Payload> Backlog<P> {
+    pub(super) fn first(&self) -> Option<ItemPtr<P>> {
+        self.0
+    }
+
+    /// Takes the whole stack, unless there is a backlog already.
+    #[inline]
+    pub(super) fn refill(&mut self, stack: &GcStack<P>) {
+        if self.0.is_none() && !stack.head.load(Relaxed).is_null() {
+            self.0 = ItemPtr::from_raw(stack.head.swap(ptr::null_mut(), Acquire));
+        }
+    }
+
+    /// Also tells whether the item is now to be recycled.
     ///
     /// # Safety
-    /// No item that is on it now is recycled for `'a`.
-    pub(super) unsafe fn take<'a>(&self) -> impl Iterator<Item = ItemRef<'a, P>> + use<'a, P> {
-        let mut head = self.head.load(Relaxed);
-        if !head.is_null() {
-            head = self.head.swap(ptr::null_mut(), Acquire);
-        }
-        // SAFETY: the caller's promise, and the pushers are done with the links.
+    /// The tree lives.
+    pub(super) unsafe fn pop(&mut self) -> Option<(ItemPtr<P>, bool)> {
+        let item = self.0?;
+        // SAFETY: the caller's promise, and the pusher is done with the link.
+        let link = unsafe {
+            let cell = &item.candidate().links().gc;
+            let link = cell.get();
+            cell.set(GcLink::default());
+            link
+        };
+        self.0 = link.next();
+        Some((item, link.0 & OVERDUE != 0))
+    }
+
+    /// If `item` is still listed, puts its recycling off until it is popped, and says so.
+    ///
+    /// # Safety
+    /// The caller is the writer, and removed `item` a grace period ago, so that any pusher has left.
+    pub(super) unsafe fn keeps(item: ItemPtr<P>) -> bool {
+        // SAFETY: the caller's promise.
         unsafe {
-            iter::successors(ItemPtr::<P>::from_raw(head).map(|head| head.as_ref()), |item| {
-                item.links().next_in_gc.get().map(|next| next.as_ref())
-            })
+            let cell = &item.candidate().links().gc;
+            let GcLink(link) = cell.get();
+            if link & LISTED != 0 {
+                cell.set(GcLink(link | OVERDUE));
+            }
+            link & LISTED != 0
         }
     }
 }

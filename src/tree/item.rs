@@ -16,6 +16,7 @@ use std::ops::Deref;
 use std::ptr::{self, NonNull};
 
 use super::slabs::{Label, Unit};
+use super::spare::Linked;
 use crate::Region;
 use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Counter, Relaxed, SharedCell, size};
 
@@ -53,13 +54,17 @@ struct Item<P> {
     payload: P,
 }
 
+/// The exposed address of the next item on the GC stack, and that stack's flags.
+#[derive(Clone, Copy, Default)]
+pub(super) struct GcLink(pub(super) usize);
+
 pub(super) struct Links<P: Payload> {
     /// Written by the writer, and read by anyone.
     pub(super) next_in_chain: AtomicPtr<()>,
     /// It belongs to the writer, which also lists removed items by it.
     pub(super) previous_in_chain: SharedCell<Option<ItemPtr<P>>>,
-    /// Written by the thread that pushes the item on the GC stack, and read by the one that takes it.
-    pub(super) next_in_gc: SharedCell<Option<ItemPtr<P>>>,
+    /// Written by the thread that pushes the item on the GC stack, and then the writer's.
+    pub(super) gc: SharedCell<GcLink>,
     cold: P::Cold,
 }
 
@@ -99,11 +104,18 @@ impl<P: Payload> Batch<P> {
                 (&raw mut (*batch).links[index]).write(Links {
                     next_in_chain: AtomicPtr::new(ptr::null_mut()),
                     previous_in_chain: SharedCell::new(None),
-                    next_in_gc: SharedCell::new(None),
+                    gc: SharedCell::default(),
                     cold: P::Cold::default(),
                 });
             }
         }
+    }
+}
+
+impl<P: Payload> Linked for ItemPtr<P> {
+    unsafe fn link<'t>(self) -> &'t SharedCell<Option<Self>> {
+        // SAFETY: the caller's promise.
+        &unsafe { self.candidate() }.links().previous_in_chain
     }
 }
 

@@ -13,6 +13,7 @@
 mod arena;
 mod gc;
 mod item;
+mod limbo;
 mod radix;
 mod readers;
 mod slabs;

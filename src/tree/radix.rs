@@ -23,6 +23,7 @@ use super::gc::GcStack;
 use super::item::{Batch, Candidate, Payload};
 use super::readers::Readers;
 use super::slabs::{Label, Unit};
+use super::spare::Linked;
 use crate::Region;
 use crate::sync::{Acquire, AtomicPtr, AtomicU64, Counter, Relaxed, SharedCell, fill, size};
 
@@ -54,6 +55,13 @@ pub(super) struct NodePtr(pub(super) NonNull<Node>);
 
 // SAFETY: nodes are `Sync`, and belong to the tree that the writer keeps alive.
 unsafe impl Send for NodePtr {}
+
+impl Linked for NodePtr {
+    unsafe fn link<'t>(self) -> &'t SharedCell<Option<Self>> {
+        // SAFETY: the caller's promise.
+        &unsafe { self.0.as_ref() }.next_spare
+    }
+}
 
 impl Unit for NodePtr {
     type Value = Node;

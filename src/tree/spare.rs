@@ -1,30 +1,12 @@
 //! Lists of the items and nodes that are not in the tree. They are linked through fields that only the
 //! writer uses, so removing an item needs no memory.
 
-use std::iter;
-
-use super::item::{ItemPtr, Payload};
-use super::radix::{DEPTH, NodePtr};
 use crate::sync::SharedCell;
 
 pub(super) trait Linked: Copy {
     /// # Safety
     /// The tree lives for `'t`.
     unsafe fn link<'t>(self) -> &'t SharedCell<Option<Self>>;
-}
-
-impl<P: Payload> Linked for ItemPtr<P> {
-    unsafe fn link<'t>(self) -> &'t SharedCell<Option<Self>> {
-        // SAFETY: the caller's promise.
-        &unsafe { self.candidate() }.links().previous_in_chain
-    }
-}
-
-impl Linked for NodePtr {
-    unsafe fn link<'t>(self) -> &'t SharedCell<Option<Self>> {
-        // SAFETY: the caller's promise.
-        &unsafe { self.0.as_ref() }.next_spare
-    }
 }
 
 pub(super) struct Stack<T> {
@@ -62,11 +44,11 @@ impl<T: Linked + 'static> Stack<T> {
     #[cfg(pincache_loom)]
     pub(super) fn iter(&self) -> impl Iterator<Item = T> {
         // SAFETY: as in `pop`.
-        iter::successors(self.top, |value| unsafe { value.link().get() })
+        std::iter::successors(self.top, |value| unsafe { value.link().get() })
     }
 
     /// Puts all of `other` on top.
-    fn take_from(&mut self, other: &mut Self) {
+    pub(super) fn take_from(&mut self, other: &mut Self) {
         let Self { top: Some(top), bottom: Some(bottom), len } = std::mem::take(other) else {
             return;
         };
@@ -76,26 +58,5 @@ impl<T: Linked + 'static> Stack<T> {
             self.bottom = Some(bottom);
         }
         self.len += len;
-    }
-}
-
-/// Nodes are empty, and listed by level.
-pub(super) struct Unlinked<P> {
-    pub(super) items: Stack<ItemPtr<P>>,
-    pub(super) nodes: [Stack<NodePtr>; DEPTH],
-}
-
-impl<P> Default for Unlinked<P> {
-    fn default() -> Self {
-        Self { items: Stack::default(), nodes: Default::default() }
-    }
-}
-
-impl<P: Payload> Unlinked<P> {
-    pub(super) fn take_from(&mut self, other: &mut Self) {
-        self.items.take_from(&mut other.items);
-        for (mine, theirs) in iter::zip(&mut self.nodes, &mut other.nodes) {
-            mine.take_from(theirs);
-        }
     }
 }

@@ -58,7 +58,7 @@ fn insert(writer: &mut Writer<Nothing>, region: Region) -> ItemPtr<Nothing> {
 unsafe fn remove(writer: &mut Writer<Nothing>, item: ItemPtr<Nothing>) {
     // SAFETY: the caller's promise.
     unsafe { writer.remove(item) };
-    writer.recycle(|_| {});
+    writer.recycle();
 }
 
 fn check(writer: &Writer<Nothing>, list: &[(Region, ItemPtr<Nothing>)], query: Region) {

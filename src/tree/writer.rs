@@ -3,17 +3,20 @@
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::{iter, mem, ptr};
 
+use super::gc::Backlog;
 use super::item::{Batch, Candidate, ItemPtr, ItemRef, Payload};
+use super::limbo::Unlinked;
 use super::radix::{Arenas, DEPTH, Node, NodePtr, Tree, class_of, shift_of};
 use super::readers::GracePeriod;
 use super::slabs::Slabs;
-use super::spare::Unlinked;
 use super::view::View;
 use crate::Region;
 use crate::sync::{AtomicPtr, Relaxed, Release, size};
 
 /// Looking for a grace period costs a locked instruction, so it waits for this many items.
 const RECYCLE_AFTER: usize = size(32, 1);
+/// The most items, and nodes of a level, that one call of `recycle` frees.
+const RECYCLED_AT_ONCE: usize = 64;
 
 /// The right to change the tree inside an `O`, which must always give the same tree. Its user keeps
 /// it under a lock.
@@ -26,6 +29,9 @@ pub(crate) struct Writer<P: Payload, O = Tree<P>> {
     /// Unlinked since the readers' counts last swapped roles, and before that.
     newer_limbo: Unlinked<P>,
     older_limbo: Unlinked<P>,
+    /// Their grace period has passed.
+    unreachable: Unlinked<P>,
+    backlog: Backlog<P>,
 }
 
 impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
@@ -40,6 +46,8 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
             free_nodes: Default::default(),
             newer_limbo: Unlinked::default(),
             older_limbo: Unlinked::default(),
+            unreachable: Unlinked::default(),
+            backlog: Backlog::default(),
         }
     }
 
@@ -65,10 +73,25 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         self.tree().readers.are_absent()
     }
 
-    /// Takes the items that readers have discarded. Some may have been removed already.
-    pub(crate) fn take_garbage(&self) -> impl Iterator<Item = ItemRef<'_, P>> {
-        // SAFETY: `recycle` empties the stack before it frees anything, and needs `&mut self`.
-        unsafe { self.tree().gc.take() }
+    /// The item that [`Self::pop_garbage`] would give, after a look at the GC stack.
+    #[inline]
+    pub(crate) fn peek_garbage(&mut self) -> Option<ItemRef<'_, P>> {
+        self.backlog.refill(&(*self.owner).as_ref().gc);
+        // SAFETY: a listed item is not recycled.
+        self.backlog.first().map(|item| unsafe { item.as_ref() })
+    }
+
+    /// One of the items that readers had discarded by the last [`Self::peek_garbage`] that found none
+    /// left. It may have been removed already.
+    pub(crate) fn pop_garbage(&mut self) -> Option<ItemRef<'_, P>> {
+        // SAFETY: an overdue item is on no other list, and recycling it needs `&mut self`.
+        unsafe {
+            let (item, is_overdue) = self.backlog.pop()?;
+            if is_overdue {
+                self.unreachable.items.push(item);
+            }
+            Some(item.as_ref())
+        }
     }
 
     /// Whether every item that this thread has seen marked as garbage has reached the GC stack.
@@ -153,46 +176,54 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         }
     }
 
-    /// Frees for reuse what no reader can reach any more, if there is enough of it.
-    ///
-    /// A reader that has left may have discarded one of those items, so the GC stack is emptied
-    /// first, into `collect`.
-    pub(crate) fn recycle(&mut self, collect: impl FnMut(ItemRef<'_, P>)) {
-        if self.newer_limbo.items.len() < RECYCLE_AFTER {
-            return;
+    /// Frees for reuse some of what no reader can reach any more. Tells whether there is more of that.
+    #[inline]
+    pub(crate) fn recycle(&mut self) -> bool {
+        if self.newer_limbo.items.len() >= RECYCLE_AFTER {
+            self.pass_grace_period();
         }
+        !self.unreachable.is_empty() && self.free_some()
+    }
+
+    fn pass_grace_period(&mut self) {
         match self.tree().readers.advance() {
             GracePeriod::Complete => self.older_limbo.take_from(&mut self.newer_limbo),
             GracePeriod::Advanced => {}
             GracePeriod::Pending => return,
         }
-        self.take_garbage().for_each(collect);
-        // SAFETY: they are this tree's, and were removed a grace period ago.
-        unsafe {
-            while let Some(item) = self.older_limbo.items.pop() {
-                P::clear(item.candidate().cold());
-                self.free_items.give_back(item);
-            }
-            for (limbo, free) in iter::zip(&mut self.older_limbo.nodes, &mut self.free_nodes) {
-                iter::from_fn(|| limbo.pop()).for_each(|node| free.give_back(node));
-            }
-        }
+        self.unreachable.take_from(&mut self.older_limbo);
         mem::swap(&mut self.older_limbo, &mut self.newer_limbo);
     }
 
-    /// Removes what readers have discarded. Without memory to list it, an item stays in the tree.
+    fn free_some(&mut self) -> bool {
+        let Unlinked { items, nodes } = &mut self.unreachable;
+        // SAFETY: they are this tree's, and were removed a grace period ago.
+        unsafe {
+            for item in iter::from_fn(|| items.pop()).take(RECYCLED_AT_ONCE) {
+                if !Backlog::keeps(item) {
+                    P::clear(item.candidate().cold());
+                    self.free_items.give_back(item);
+                }
+            }
+            for (nodes, free) in iter::zip(nodes, &mut self.free_nodes) {
+                let some = iter::from_fn(|| nodes.pop()).take(RECYCLED_AT_ONCE);
+                some.for_each(|node| free.give_back(node));
+            }
+        }
+        !self.unreachable.is_empty()
+    }
+
+    /// Removes what readers have discarded.
     ///
     /// # Safety
     /// Nothing else removes this tree's items, and they are used only through read guards and the writer.
     pub(crate) unsafe fn remove_garbage(&mut self) {
-        let list = |items: &mut Vec<_>, item| _ = items.try_reserve(1).map(|()| items.push(item));
-        let mut garbage = Vec::new();
-        self.take_garbage().for_each(|item| list(&mut garbage, item.ptr()));
-        while !garbage.is_empty() {
+        self.peek_garbage();
+        while let Some(item) = self.pop_garbage().map(|item| item.ptr()) {
             // SAFETY: an item is discarded once, and the caller's promise.
-            garbage.drain(..).for_each(|item| unsafe { self.remove(item) });
-            self.recycle(|item| list(&mut garbage, item.ptr()));
+            unsafe { self.remove(item) };
         }
+        while self.recycle() {}
     }
 
     /// Frees all of an empty tree's memory, unless a reader is at work.
@@ -200,8 +231,8 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
     /// # Safety
     /// The tree is never searched without protection.
     pub(crate) unsafe fn free_memory(&mut self) {
-        if self.is_empty() && self.has_no_readers() && self.take_garbage().next().is_none() {
-            [self.newer_limbo, self.older_limbo] = Default::default();
+        if self.is_empty() && self.has_no_readers() && self.peek_garbage().is_none() {
+            [self.newer_limbo, self.older_limbo, self.unreachable] = Default::default();
             (self.free_items, self.free_nodes) = Default::default();
             let mut arenas = arenas(self.tree());
             (arenas.batches, arenas.nodes) = Default::default();

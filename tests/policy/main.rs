@@ -19,6 +19,7 @@ mod limits;
 mod merging;
 mod model;
 mod modes;
+mod pacing;
 mod reaper;
 mod requests;
 mod revocation;

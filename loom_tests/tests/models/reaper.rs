@@ -81,3 +81,17 @@ fn a_fork_goes_ahead_only_when_the_idle_entries_are_gone() {
         }
     });
 }
+
+/// The miss deregisters the entry that it overlaps, whether or not that is still on the GC stack.
+#[test]
+fn a_miss_and_the_reaper_share_the_dead_between_them() {
+    check_large(|| {
+        let world = with_reaper();
+        world.touch(0..1);
+        world.touch(2..3);
+        world.replace(0..3);
+        world.touch(0..1);
+        world.device.await_deregistrations(2);
+        world.finish(0..1);
+    });
+}

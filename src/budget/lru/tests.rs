@@ -52,7 +52,7 @@ impl Fixture {
     /// Removes the oldest, and checks that it is older than all others or tied with them.
     fn evict(&mut self) -> Option<usize> {
         assert_eq!(self.lru.len(), self.members.len());
-        let oldest = self.lru.oldest()?;
+        let oldest = self.lru.oldest()?.entry;
         let number = self.entries.iter().position(|entry| *entry == oldest).unwrap();
         let horizon = (self.lru.clock.now() + 1).saturating_sub(LISTS);
         let least = self.members.values().min().unwrap();
