@@ -49,6 +49,7 @@ pub struct Memory(Arc<Shared>);
 struct Shared {
     space: Mutex<Space>,
     changed: Condvar,
+    is_shared: OnceLock<()>,
     /// Models in which no other library patches libc are spared its steps.
     libc: OnceLock<Libc>,
 }
@@ -94,6 +95,11 @@ impl Memory {
         for page in &mut self.lock().pages[pages] {
             *page = Page { unmapped: false, watched: false, version: page.version + 1 };
         }
+    }
+
+    /// Makes all of it shared anonymous memory. Call it before any thread starts.
+    pub fn make_shared(&self) {
+        self.0.is_shared.get_or_init(|| ());
     }
 
     /// Loads a library that may [`patch`](Self::patch) later. Call it before any thread starts.
@@ -194,7 +200,8 @@ impl Kernel for Memory {
         };
         let start = (0..=index).rev().take_while(alike).last()?;
         let end = (index..PAGES).take_while(alike).last()? + 1;
-        Some(Mapping { region: region(start..end), kind: Kind::Private })
+        let kind = self.0.is_shared.get().map_or(Kind::Private, |()| Kind::SharedAnonymous);
+        Some(Mapping { region: region(start..end), kind })
     }
 
     fn has_hole(&self, pages: Region) -> bool {

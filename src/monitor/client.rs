@@ -107,6 +107,9 @@ impl<K: Kernel> MonitorClient<K> {
             Kind::Private | Kind::Stack | Kind::ProgramData => active.hooks || active.userfaultfd,
             Kind::Heap => active.brk || active.userfaultfd,
             Kind::Shared => self.cache_shared_mappings && (active.hooks || active.userfaultfd),
+            Kind::SharedAnonymous => {
+                active.hooks || (self.cache_shared_mappings && active.userfaultfd)
+            }
             Kind::SystemV => self.cache_shared_mappings && active.hooks,
             Kind::Reserved => false,
         }
@@ -131,7 +134,8 @@ impl<K: Kernel> MonitorClient<K> {
         if let (Source::Hook(mapping), true) = (source, known.watched) {
             self.observer.forecast.note_miss(Some(mapping));
         }
-        let cacheable = self.caches(known.kind, active) && self.can_vouch_for(active, pages);
+        let cacheable =
+            self.caches(known.kind, active) && self.can_vouch_for(active, known.kind, pages);
         Some(match (cacheable, known.hooked) {
             (true, true) => Coverage::Watched,
             (true, false) => Coverage::WatchedLate,
@@ -141,9 +145,12 @@ impl<K: Kernel> MonitorClient<K> {
 
     /// Memory that no hook saw being mapped may be unmapped and mapped again with no hook seeing that
     /// either. Only the kernel can tell whether that has just happened.
-    fn can_vouch_for(&self, active: ActiveMonitors, pages: Region) -> bool {
+    fn can_vouch_for(&self, active: ActiveMonitors, kind: Kind, pages: Region) -> bool {
         let Observer { kernel, status, pages: map, .. } = self.observer;
-        if active.userfaultfd {
+        let is_unshared = || map.all(Fact::Unshared, pages) && map.all(Fact::Hooked, pages);
+        if kind == Kind::SharedAnonymous && !self.cache_shared_mappings && !is_unshared() {
+            false
+        } else if active.userfaultfd {
             kernel.counts_events() || map.all(Fact::Hooked, pages)
         } else {
             !status.has(DISCARDS_UNSEEN) && map.all(Fact::Hooked, pages)
@@ -165,14 +172,19 @@ impl<K: Kernel> MonitorClient<K> {
         if (mapping.kind.is_the_kernels() || is_segment) && active.hooks {
             pages.insert(Fact::Hooked, mapping.region);
         }
-        let cacheable = self.caches(mapping.kind, active) && self.can_vouch_for(active, wanted);
+        let cacheable =
+            self.caches(mapping.kind, active) && self.can_vouch_for(active, mapping.kind, wanted);
         if cacheable && active.userfaultfd {
             // userfaultfd refuses some kinds: read-only files, and on older kernels more. The program
             // asked for those to be cached, or has no cause to unmap them, so the hooks will do.
-            let is_anonymous = matches!(mapping.kind, Kind::Private | Kind::Heap | Kind::Stack);
+            let hooks_will_do = match mapping.kind {
+                Kind::Private | Kind::Heap | Kind::Stack => false,
+                Kind::SharedAnonymous => self.cache_shared_mappings,
+                _ => true,
+            };
             return match self.observer.watch_for_miss(wanted, mapping) {
                 Err(Refusal::Kind) => {
-                    !is_anonymous && active.hooks && pages.all(Fact::Hooked, wanted)
+                    hooks_will_do && active.hooks && pages.all(Fact::Hooked, wanted)
                 }
                 result => result.is_ok(),
             };

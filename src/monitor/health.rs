@@ -7,6 +7,7 @@
 use super::kernel::Kernel;
 use super::listeners::Change;
 use super::observer::Observer;
+use super::page_map::Fact;
 use super::patches::Proof;
 use super::status::{ALIVE, BRK_UNSEEN, HOOKS, PROVING, UNPROVEN, USERFAULTFD};
 use crate::Region;
@@ -67,6 +68,7 @@ impl<K: Kernel> Observer<K> {
             Proof::Failed => return,
         };
         // What was cached without hooks has missed the calls that only they see.
+        self.pages.remove(Fact::Unshared, Region::EVERYTHING);
         self.drop_everything();
         self.status.set(regained);
     }

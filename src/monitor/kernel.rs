@@ -20,11 +20,13 @@ pub enum Kind {
     SystemV,
     /// Private and anonymous but unreadable: a reservation, which may stand for a device's memory.
     Reserved,
+    /// As `Shared`, but it has no file that could be truncated.
+    SharedAnonymous,
 }
 
 impl Kind {
     /// By discriminant.
-    pub(super) const ALL: [Self; 7] = [
+    pub(super) const ALL: [Self; 8] = [
         Self::Private,
         Self::Heap,
         Self::Stack,
@@ -32,6 +34,7 @@ impl Kind {
         Self::Shared,
         Self::SystemV,
         Self::Reserved,
+        Self::SharedAnonymous,
     ];
 
     /// Whether the kernel made it for the program, so that no allocator passes it between threads by

@@ -28,6 +28,7 @@ mod recent;
 mod retreat;
 mod rung;
 mod segments;
+mod sharing;
 mod status;
 mod vma_cache;
 mod watch;

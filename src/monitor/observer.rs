@@ -11,7 +11,7 @@ use super::segments::Segments;
 use super::status::{FORK_COPIES, MPROTECT_COPIES, Status, USERFAULTFD};
 use super::vma_cache::VmaCache;
 use crate::Region;
-use crate::sync::{Acquire, AtomicUsize, Counter, Relaxed, Release, poll, size};
+use crate::sync::{Acquire, AtomicU64, AtomicUsize, Counter, Relaxed, Release, poll, size};
 
 /// In the count of hooks: they have somebody to report to.
 const ADMITTED: usize = 1;
@@ -53,6 +53,8 @@ pub struct Observer<K> {
     pub(super) forecast: Forecast,
     /// A hint, which may lose counts.
     pub(super) paused_discards: Counter,
+    /// Counts the calls that may have [shared](super::sharing) a mapping.
+    pub(super) sharings: AtomicU64,
     /// `ADMITTED`, and the number of hooks that are inside.
     hooks: AtomicUsize,
 }
@@ -78,6 +80,7 @@ impl<K: Kernel> Observer<K> {
             paused_discards: Counter::default(),
             pages: PageMap::default(),
             calls: CallsInFlight::default(),
+            sharings: AtomicU64::new(0),
             hooks: AtomicUsize::new(0),
         }
     }
@@ -163,6 +166,7 @@ impl<K: Kernel> Observer<K> {
         self.pages.insert(Fact::Hooked, pages);
         self.pages.remove(Fact::Joinable, pages);
         self.pages.remove(Fact::Parted, pages);
+        self.pages.remove(Fact::Unshared, pages);
         if private {
             self.add_fresh(fresh);
         }
@@ -175,9 +179,10 @@ impl<K: Kernel> Observer<K> {
         }
     }
 
-    /// Any thread's write after the fork may go to a copy of a pinned page, and that thread knows nothing
+    /// On an older kernel any thread's write after the fork may go to a copy of a pinned page, and that thread knows nothing
     /// of the fork. So until [`Self::end_fork`] no request uses the cache.
     pub fn begin_fork(&self) {
+        self.begin_sharing();
         if self.status.has(FORK_COPIES) {
             self.status.count_fork();
         }
@@ -185,6 +190,7 @@ impl<K: Kernel> Observer<K> {
 
     /// For the parent.
     pub fn end_fork(&self) {
+        self.end_sharing();
         if self.status.has(FORK_COPIES) {
             self.listeners.notify(Region::EVERYTHING, Change::Possible);
             self.status.uncount_fork();

@@ -38,6 +38,8 @@ pub(super) enum Fact {
     Joinable,
     /// A watch that has ended may have left its mapping in pieces for good.
     Parted,
+    /// It is shared anonymous memory that has [no other mapping](super::sharing).
+    Unshared,
 }
 
 impl Fact {
@@ -49,7 +51,7 @@ impl Fact {
 
 #[derive(Default)]
 pub(super) struct PageMap {
-    roots: [AtomicU64; 4],
+    roots: [AtomicU64; 5],
     /// A word that points to a node has the index of that node's end, which is never `NONE` or `ALL`.
     pool: OnceLock<&'static [AtomicU64]>,
     used: AtomicUsize,

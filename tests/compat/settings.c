@@ -3,6 +3,7 @@
  * with the released header, so it is also a released program on today's library.
  */
 #include <ctype.h>
+#include <sys/syscall.h>
 
 #include "counting.h"
 
@@ -69,7 +70,9 @@ static long merges(void)
 
 static long caches_shared_memory(void)
 {
-    void *memory = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int file = (int) syscall(SYS_memfd_create, "shared", 0);
+    CHECK(file >= 0 && ftruncate(file, (off_t) PAGE) == 0);
+    void *memory = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     CHECK(memory != MAP_FAILED);
     use(cache, memory, 1);
     return is_cached(cache, memory);

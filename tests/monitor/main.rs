@@ -22,6 +22,7 @@ mod parted;
 mod peers;
 mod reader;
 mod replaced_pages;
+mod shared_anonymous;
 mod sharing;
 mod signals_and_threads;
 mod stand_in_peer;

@@ -1,6 +1,7 @@
 //! The hooks, the userfaultfd reader, and what is known about mappings.
 
 use pincache::Rung;
+use pincache::model::Kernel;
 use pincache_loom_tests::{Pages, World, check, check_huge, check_large, region};
 
 const WITH_USERFAULTFD: [Rung; 2] = [Rung::HooksAndUserfaultfd, Rung::Userfaultfd];
@@ -209,5 +210,27 @@ fn a_thread_that_writes_during_a_fork_gets_no_key_of_the_old_page() {
         };
         world.race(|world| world.touch(0..1), fork);
         world.finish(0..1);
+    });
+}
+
+/// The child can remove the pages unseen, if the fork comes after the mapping is made.
+#[test]
+fn shared_memory_that_is_mapped_or_cached_during_a_fork_is_not_trusted_afterwards() {
+    check_large(|| {
+        let world = World::on(Rung::Hooks);
+        world.memory.make_shared();
+        world.memory.unmap(0..1);
+        let fork = world.spawn(|world| {
+            world.observer().begin_sharing();
+            let child_has_it = !world.memory.has_hole(region(0..1));
+            world.observer().end_sharing();
+            child_has_it
+        });
+        world.observer().mapping_shared(|| world.memory.try_map(0..1).then(|| region(0..1)));
+        world.touch(0..1);
+        let child_has_it = fork.join().unwrap();
+        let was_cached = world.finds(0..1);
+        world.touch(0..1);
+        assert!(!child_has_it || !(was_cached || world.finds(0..1)), "a child's memory is cached");
     });
 }

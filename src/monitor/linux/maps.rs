@@ -112,6 +112,9 @@ fn classify(readable: bool, shared: bool, inode: u64, name: &[u8]) -> Kind {
     let anonymous = (inode == 0 && !name.starts_with(b"/")) || name == b"/anon_hugepage (deleted)";
     match () {
         () if name.starts_with(b"/SYSV") => Kind::SystemV,
+        () if shared && (name == b"/dev/zero (deleted)" || name == b"/anon_hugepage (deleted)") => {
+            Kind::SharedAnonymous
+        }
         () if shared || !anonymous => Kind::Shared,
         () if !readable => Kind::Reserved,
         () if name == b"[heap]" => Kind::Heap,
@@ -216,7 +219,7 @@ mod tests {
             ),
             (
                 "rw-s 00000000 00:0f 4711                       /anon_hugepage (deleted)",
-                Kind::Shared,
+                Kind::SharedAnonymous,
             ),
             ("rw-p 00001000 fe:00 12                         /a file", Kind::Shared),
             (

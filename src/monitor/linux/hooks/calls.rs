@@ -71,12 +71,13 @@ pub(super) fn dispatch(process: &'static Process, call: &Call) -> usize {
         libc::SYS_munmap => hook.unmapping(hook.pages(first, second), || call.run()),
         libc::SYS_remap_file_pages => {
             let pages = hook.pages(hook.page_start(first), second);
-            let result = hook.unmapping(pages, || call.run());
+            let result = hook.aliasing(pages, || hook.unmapping(pages, || call.run()));
             hook.mapped_other(pages.filter(|_| raw::decode(result).is_ok()), None);
             result
         }
         libc::SYS_mmap => hook.mmap(),
-        libc::SYS_mremap => hook.mremap(),
+        // With an old length of zero it is a plain request for a second mapping.
+        libc::SYS_mremap => hook.aliasing(hook.pages(first, second.max(1)), || hook.mremap()),
         libc::SYS_madvise => hook.madvise(),
         libc::SYS_brk => hook.brk(),
         libc::SYS_shmat => hook.shmat(),
@@ -151,7 +152,34 @@ impl Hook<'_> {
         });
     }
 
+    /// Runs a call that may give `pages`, or other pages of their file, a second mapping.
+    fn aliasing(&self, pages: Option<Region>, call: impl FnOnce() -> usize) -> usize {
+        let observer = &self.process.observer;
+        if !pages.is_some_and(|pages| observer.pages.any(Fact::Unshared, pages)) {
+            return call();
+        }
+        observer.begin_sharing();
+        let result = call();
+        observer.end_sharing();
+        result
+    }
+
     fn mmap(&self) -> usize {
+        let [_, len, _, flags, ..] = self.call.args;
+        if flags as i32 & libc::MAP_ANONYMOUS == 0
+            || flags as i32 & libc::MAP_TYPE == libc::MAP_PRIVATE
+        {
+            return self.map();
+        }
+        let mut result = 0;
+        self.process.observer.mapping_shared(|| {
+            result = self.map();
+            self.pages(raw::decode(result).ok()?, len)
+        });
+        result
+    }
+
+    fn map(&self) -> usize {
         let [addr, len, protection, flags, fd, _] = self.call.args;
         let has = |flag: i32| flags as i32 & flag != 0;
         let replaces = has(libc::MAP_FIXED) && !has(libc::MAP_FIXED_NOREPLACE);
