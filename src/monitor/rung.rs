@@ -16,6 +16,10 @@ pub enum Monitor {
     /// Nothing: the program calls [`Cache::invalidate`](crate::Cache::invalidate) itself, and any kind
     /// of memory is cached.
     External,
+    /// The top rung, or else an error.
+    HooksAndUserfaultfd,
+    /// Nothing is patched or watched, and so no host memory is cached.
+    Unwatched,
 }
 
 impl fmt::Display for Monitor {
@@ -25,6 +29,8 @@ impl fmt::Display for Monitor {
             Self::Hooks => "hooks",
             Self::Userfaultfd => "userfaultfd",
             Self::External => "external",
+            Self::HooksAndUserfaultfd => "hooks+userfaultfd",
+            Self::Unwatched => "none",
         })
     }
 }

@@ -36,8 +36,10 @@ pub(super) const COUNT: Syntax<usize> =
     Syntax { forms: "a whole number such as 1000 or 64k (k is 1024), or unlimited", parse: count };
 pub(super) const TIMEOUT: Syntax<Option<Duration>> =
     Syntax { forms: "a time such as 500ms, 30s, 1.5min or 2h, or off", parse: timeout };
-pub(super) const MONITOR: Syntax<Monitor> =
-    Syntax { forms: "auto, hooks, userfaultfd or external", parse: monitor };
+pub(super) const MONITOR: Syntax<Monitor> = Syntax {
+    forms: "auto, hooks, userfaultfd or external (also hooks+userfaultfd, none)",
+    parse: monitor,
+};
 
 impl FromStr for Monitor {
     type Err = Error;
@@ -52,6 +54,8 @@ fn monitor(text: &str) -> Option<Monitor> {
         "auto" => Some(Monitor::Auto),
         "hooks" => Some(Monitor::Hooks),
         "userfaultfd" | "uffd" => Some(Monitor::Userfaultfd),
+        "hooks+userfaultfd" | "hooks+uffd" => Some(Monitor::HooksAndUserfaultfd),
+        "none" => Some(Monitor::Unwatched),
         "external" => Some(Monitor::External),
         _ => None,
     }
@@ -68,8 +72,7 @@ fn switch(text: &str) -> Option<bool> {
 fn bytes(text: &str) -> Option<usize> {
     limit(text, |unit| match unit {
         "b" | "byte" | "bytes" => Some(1),
-        _ => binary_prefix(unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit))
-            .filter(|_| unit != "ib"),
+        _ => binary_prefix(unit.strip_suffix('b').unwrap_or(unit)),
     })
 }
 
@@ -93,6 +96,7 @@ fn timeout(text: &str) -> Option<Option<Duration>> {
 }
 
 fn binary_prefix(prefix: &str) -> Option<u64> {
+    let prefix = prefix.strip_suffix('i').filter(|rest| !rest.is_empty()).unwrap_or(prefix);
     ["", "k", "m", "g", "t"]
         .iter()
         .position(|known| *known == prefix)
@@ -115,8 +119,8 @@ fn quantity(text: &str, scale_of: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((&number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
     let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    // A fraction of the smallest unit means that the unit was left out.
-    if scale == 1 && !digits.is_multiple_of(divisor) {
+    // A fraction of the smallest unit means that the unit was left out. "10.000" may be ten thousand.
+    if scale == 1 && (!digits.is_multiple_of(divisor) || fraction.len() == 3) {
         return None;
     }
     (digits.checked_mul(scale.into())? / divisor).try_into().ok()
@@ -132,6 +136,7 @@ mod tests {
             ("4096", 4096),
             ("1_000 bytes", 1000),
             ("512m", 512 << 20),
+            ("512mi", 512 << 20),
             ("512 mb", 512 << 20),
             ("1.5gib", 3 << 29),
             (".5k", 512),
@@ -155,6 +160,8 @@ mod tests {
             "5 apples",
             "99999999999t",
             "1e9",
+            "10.000",
+            "12i",
             ".",
         ] {
             assert!(bytes(text).is_none(), "{text}");
@@ -164,7 +171,8 @@ mod tests {
     #[test]
     fn counts_and_times_have_their_own_units() {
         assert_eq!(count("64k"), Some(65536));
-        assert!(count("64kb").is_none() && count("2.5").is_none());
+        assert!(count("64kb").is_none() && count("2.5").is_none() && count("10.000").is_none());
+        assert_eq!([count("2ki"), count("10.0")], [Some(2048), Some(10)]);
         assert_eq!(timeout("1.5 min"), Some(Some(Duration::from_secs(90))));
         assert_eq!(timeout("2"), Some(Some(Duration::from_secs(2))));
         assert_eq!(timeout("off"), Some(None));

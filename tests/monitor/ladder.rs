@@ -148,3 +148,16 @@ fn hooks_go_in_while_other_threads_are_calling_them() {
         });
     }
 }
+
+#[test]
+fn the_name_of_a_rung_asks_for_that_rung() {
+    on_rungs(&LADDER, |stage| {
+        for rung in [Rung::HooksAndUserfaultfd, Rung::Unwatched] {
+            let built =
+                Cache::builder().monitor(rung.name().parse().unwrap()).build(Backend::counting());
+            let is_possible = rung == Rung::Unwatched || rung == stage.rung;
+            let expected = if is_possible { Ok(rung) } else { Err(ErrorKind::MonitorUnavailable) };
+            assert_eq!(built.map(|cache| cache.rung()).map_err(|error| error.kind()), expected);
+        }
+    });
+}

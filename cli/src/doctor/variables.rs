@@ -5,6 +5,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use pincache::{Access, Mode, Monitor, Region, Setting};
+use strsim::damerau_levenshtein;
 
 use super::child::Child;
 use super::witness::NoPins;
@@ -30,11 +31,17 @@ pub fn advice() -> Result<Vec<String>> {
 }
 
 fn unknown() -> Option<String> {
-    let is_known =
-        |name: &String| Setting::all().iter().any(|it| settings::variable(it.name) == *name);
-    let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
-    let unknown: Vec<_> =
-        names.filter(|name| name.starts_with(settings::PREFIX) && !is_known(name)).collect();
+    let known: Vec<_> = Setting::all().iter().map(|it| settings::variable(it.name)).collect();
+    let with_nearest = |name: String| {
+        let nearest =
+            known.iter().min_by_key(|it| damerau_levenshtein(it, &name.to_ascii_uppercase()));
+        format!("{name} (the nearest is {})", nearest.map_or("", String::as_str))
+    };
+    let unknown: Vec<_> = env::vars_os()
+        .map(|(name, _)| name.to_string_lossy().into_owned())
+        .filter(|name| name.starts_with(settings::PREFIX) && !known.contains(name))
+        .map(with_nearest)
+        .collect();
     (!unknown.is_empty()).then(|| {
         format!("The library has no such setting, so check the spelling: {}.", unknown.join(", "))
     })

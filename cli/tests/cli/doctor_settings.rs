@@ -68,7 +68,7 @@ fn an_unhelpful_value_gets_one_line_that_names_it() {
         ("idle_timeout", "1us", "kept 0 of"),
         ("reaper", "off", "across fork"),
         ("flush_before_fork", "off", "across fork"),
-        ("max_byte", "1M", "spelling"),
+        ("max_byte", "1M", "the nearest is PINCACHE_MAX_BYTES"),
     ] {
         let advice = added_advice(setting, value, &plain);
         assert_eq!(advice.len(), 1, "{setting}={value}: {advice:?}");

@@ -25,6 +25,11 @@ pub(crate) fn attach(
         return Ok(Arc::new(External(process_check()?)));
     }
     let process = Process::current_or_new()?;
+    if monitor == Monitor::Unwatched {
+        let reason = "monitor=none was asked for, so nothing is cached".into();
+        let choice = Choice { reason, ..Choice::default() };
+        return Ok(Arc::new(MonitorClient::new(&process.observer, choice, false)));
+    }
     let lease = process.join_session();
     let start = |monitor: fn(&'static Process) -> Result<(), String>| {
         lease.as_ref().map_err(String::clone).and_then(|_| monitor(process))
@@ -35,7 +40,7 @@ pub(crate) fn attach(
     let mprotect_copies = process.observer.status.has(MPROTECT_COPIES);
     let need_for_hooks = if !process.observer.kernel.counts_events() {
         Some("without hooks it needs a kernel that counts outstanding events, as Linux 5.15 does")
-    } else if mprotect_copies && monitor == Monitor::Auto {
+    } else if mprotect_copies && monitor != Monitor::Userfaultfd {
         Some("only hooks see mprotect, after which this kernel copies pinned pages")
     } else {
         None
@@ -46,6 +51,9 @@ pub(crate) fn attach(
 
     let reason = match (&hooks, &userfaultfd) {
         (Some(Err(why)), None) | (None, Some(Err(why))) => {
+            return Err(Cause::Monitor(monitor.to_string(), why.clone()).into());
+        }
+        (Some(Err(why)), _) | (_, Some(Err(why))) if monitor == Monitor::HooksAndUserfaultfd => {
             return Err(Cause::Monitor(monitor.to_string(), why.clone()).into());
         }
         (None, _) if mprotect_copies => {
