@@ -3,6 +3,8 @@
 use std::fmt;
 use std::io::Write;
 use std::marker::PhantomData;
+use std::ops::Deref;
+use std::slice;
 use std::sync::Arc;
 
 use crate::engine::{Engine, Policy};
@@ -11,8 +13,8 @@ use crate::monitor::{self, Watch};
 use crate::os::cancel::NoCancel;
 use crate::reaper::Reaper;
 use crate::{
-    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, Region, Registrar, Registration,
-    RegistrationMut, Rung, Stats, os,
+    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, OwnedRegistration, Region, Registrar,
+    Registration, RegistrationMut, Rung, Stats, os,
 };
 
 /// A cache of the registrations that `R` makes. Clones are the same cache.
@@ -99,6 +101,7 @@ impl Builder {
             leave_pinned: settings.leave_pinned(),
             merge: settings.merge(),
             has_reaper: settings.reaper(),
+            max_whole_allocation: settings.max_whole_allocation(),
             page_size: os::page_size(),
             devices: self.devices,
         };
@@ -161,6 +164,27 @@ impl<R: Registrar> Cache<R> {
         Ok(RegistrationMut::new(registration, buffer))
     }
 
+    /// As [`register`](Self::register), with a guard that owns the buffer: a `Vec`, a `Box` or `Arc` of a
+    /// slice, a `Bytes`, or whatever else keeps its elements in place when it is moved.
+    ///
+    /// # Errors
+    /// As [`register`](Self::register), or the elements are inside `buffer` itself. The buffer comes back.
+    pub fn register_owned<B: Deref<Target = [T]>, T>(
+        &self,
+        buffer: B,
+        access: Access,
+    ) -> Result<OwnedRegistration<B, R>, (Error, B)> {
+        let registered = if Region::of(slice::from_ref(&buffer)).overlaps(Region::of(&buffer)) {
+            Err(Cause::InlineBuffer.into())
+        } else {
+            self.register(&buffer, access).map(Registration::unborrowed)
+        };
+        match registered {
+            Ok(registration) => Ok(OwnedRegistration::new(registration, buffer)),
+            Err(error) => Err((error, buffer)),
+        }
+    }
+
     /// Registers any range with any rights.
     ///
     /// # Safety
@@ -172,7 +196,7 @@ impl<R: Registrar> Cache<R> {
     /// # Errors
     /// The range is empty, wraps or is unmapped; the registrar fails; there is no room even after
     /// evicting all that is idle; the cache is closed or was inherited through `fork`; or the call
-    /// comes from inside a registrar. See [`ErrorKind`](crate::ErrorKind).
+    /// comes from inside a registrar of the same budget. See [`ErrorKind`](crate::ErrorKind).
     #[inline]
     pub unsafe fn register_raw(
         &self,
@@ -196,7 +220,7 @@ impl<R: Registrar> Cache<R> {
     /// gets a registration that overlaps it now. Holders keep theirs until they release them.
     ///
     /// It is async-signal-safe and may be called inside `free()`: it does not allocate, lock, wait or
-    /// call the registrar. The next miss, [`collect`](Self::collect) or the reaper deregisters.
+    /// call the registrar. The reaper, [`collect`](Self::collect) or a miss deregisters.
     pub fn invalidate(&self, region: Region) {
         self.engine.invalidate(region);
     }
@@ -212,8 +236,8 @@ impl<R: Registrar> Cache<R> {
         self.engine.flush()
     }
 
-    /// Deregisters all that has been invalidated and is not held, and tells how many registrations
-    /// that were. If another thread is already at it, this waits for it.
+    /// Deregisters all that has been invalidated, or freed on a device, and is not held. Tells how many
+    /// registrations that were. If another thread is already at it, this waits for it.
     pub fn collect(&self) -> usize {
         self.engine.catch_up();
         self.engine.collect()

@@ -49,8 +49,8 @@ impl Allocation {
 /// Tells a cache which addresses are device memory; see [`Builder::device_memory`].
 ///
 /// The cache asks on every miss, and on every hit and `find` of device memory. It registers the
-/// whole allocation, and retires its entries once another id shows at their address. Hits on host
-/// memory do not ask.
+/// whole allocation if it can, and retires its entries once their id no longer shows at their address.
+/// To find those that were freed, `collect` and the reaper ask too. Hits on host memory do not.
 ///
 /// [`Builder::device_memory`]: crate::Builder::device_memory
 pub trait DeviceMemory: Send + Sync + 'static {

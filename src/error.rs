@@ -9,8 +9,8 @@ use crate::Region;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The range is empty, wraps or leaves its device allocation, or a safe call asked for remote
-    /// rights.
+    /// The range is empty, wraps or leaves its device allocation, a safe call asked for remote rights,
+    /// or an owned buffer would move.
     InvalidRequest,
     /// Part of the range is not mapped.
     Unmapped,
@@ -31,7 +31,7 @@ pub enum ErrorKind {
     Closed,
     /// The cache belongs to the process that this one was forked from.
     Forked,
-    /// The call came from inside a [`Registrar`](crate::Registrar).
+    /// The call came from inside a [`Registrar`](crate::Registrar), and could deadlock there.
     Reentrant,
     /// The registrar failed to deregister.
     Deregistration,
@@ -54,13 +54,25 @@ pub(crate) enum Cause {
     OutsideAllocation(Region, Region),
     #[error("remote rights outlive the borrow of the buffer: use the unsafe `register_raw`")]
     RemoteRights,
+    #[error(
+        "the buffer's bytes are inside its own value, and would move with it: put it in a `Box`"
+    )]
+    InlineBuffer,
     #[error("cannot register {0}: part of the range is unmapped (not mapped in this process)")]
     Unmapped(Region),
     #[error(
-        "cannot register {asked}: {why}, and nothing is left to evict \
-         ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})"
+        "cannot register {asked}: {why}, and {} \
+         ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})",
+        if *never_fits { "it can never fit" } else { "nothing is left to evict" }
     )]
-    Exhausted { asked: Region, why: Shortage, pinned: usize, regions: usize, memlock: String },
+    Exhausted {
+        asked: Region,
+        why: Shortage,
+        never_fits: bool,
+        pinned: usize,
+        regions: usize,
+        memlock: String,
+    },
     #[error("cannot register {0}: there is no memory for its entry")]
     NoMemory(Region),
     #[error("cannot cache {0}: its pages cannot be watched, or a limit leaves no room")]
@@ -102,6 +114,7 @@ impl Error {
             Cause::Empty(_)
             | Cause::Wraps(_)
             | Cause::OutsideAllocation(..)
+            | Cause::InlineBuffer
             | Cause::RemoteRights => ErrorKind::InvalidRequest,
             Cause::Unmapped(_) => ErrorKind::Unmapped,
             Cause::Exhausted { .. } | Cause::NoMemory(_) | Cause::Uncacheable(_) => {
@@ -117,6 +130,17 @@ impl Error {
             Cause::Reentrant => ErrorKind::Reentrant,
             Cause::Deregistration(..) => ErrorKind::Deregistration,
             Cause::System(..) => ErrorKind::System,
+        }
+    }
+
+    /// Whether the same request may succeed once other registrations have been released. False for an
+    /// [`Exhausted`](ErrorKind::Exhausted) request that can never fit, or that fails with nothing else
+    /// registered, and for every other kind.
+    pub fn is_transient(&self) -> bool {
+        match *self.0 {
+            Cause::Exhausted { never_fits, regions, .. } => !never_fits && regions > 0,
+            Cause::NoMemory(_) => true,
+            _ => false,
         }
     }
 
@@ -144,6 +168,26 @@ impl From<Cause> for Error {
     #[cold]
     fn from(cause: Cause) -> Self {
         Self(Box::new(cause))
+    }
+}
+
+/// A [transient](Error::is_transient) error becomes `WouldBlock`. The result keeps the original, for
+/// [`io::Error::downcast`].
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            _ if error.is_transient() => Io::WouldBlock,
+            ErrorKind::Exhausted => Io::OutOfMemory,
+            ErrorKind::InvalidRequest | ErrorKind::Unmapped | ErrorKind::InvalidSetting => {
+                Io::InvalidInput
+            }
+            ErrorKind::MonitorUnavailable => Io::Unsupported,
+            ErrorKind::Busy => Io::ResourceBusy,
+            ErrorKind::Reentrant => Io::Deadlock,
+            _ => error.io_error().map_or(Io::Other, io::Error::kind),
+        };
+        Self::new(kind, error)
     }
 }
 

@@ -18,6 +18,8 @@ use crate::os::thread::BareThread;
 const LINGER: Duration = Duration::from_millis(200);
 /// The idle timeout is measured in steps of this fraction of itself.
 const STEPS_PER_TIMEOUT: u32 = 8;
+/// How often it asks the device whether the allocations that have entries are still there.
+const DEVICE_PERIOD: Duration = Duration::from_millis(500);
 /// Registrars run on it, and a driver expects more than the library's own code needs.
 const STACK: usize = 512 << 10;
 
@@ -61,15 +63,21 @@ fn run(engine: &Engine, flushes: &FlushRequests) {
     let doorbell = &engine.store.doorbell;
     let mut timer = engine.budget.limits.idle_timeout.map(IdleTimer::new);
     let linger = timer.as_ref().map_or(LINGER, |timer| timer.step().min(LINGER));
+    let mut devices = engine.has_device_memory().then(DeviceTimer::default);
     loop {
         let running_timer = timer
             .as_ref()
             .filter(|_| with_budget(engine, |budget| budget.state().registry.has_idle_entries()));
-        doorbell.wait(running_timer.map(|timer| timer.step() - linger));
+        let for_devices = devices.as_ref().filter(|it| it.is_running).map(|_| DEVICE_PERIOD);
+        let for_timer = running_timer.map(IdleTimer::step);
+        doorbell.wait(for_timer.into_iter().chain(for_devices).min().map(|step| step - linger));
         if !doorbell.answer(linger) {
             return;
         }
         engine.watch.maintain();
+        if let Some(devices) = &mut devices {
+            devices.expire(engine);
+        }
         with_budget(engine, |budget| {
             budget.collect(&engine.store);
             budget.recycle(&engine.store);
@@ -82,6 +90,24 @@ fn run(engine: &Engine, flushes: &FlushRequests) {
         });
         if let Some(timer) = &mut timer {
             timer.expire(engine);
+        }
+    }
+}
+
+#[derive(Default)]
+struct DeviceTimer {
+    last_look: Option<Instant>,
+    /// There may be entries of device memory.
+    is_running: bool,
+}
+
+impl DeviceTimer {
+    fn expire(&mut self, engine: &Engine) {
+        self.is_running = true;
+        if self.last_look.is_none_or(|time| time.elapsed() >= DEVICE_PERIOD) {
+            self.is_running =
+                exit::unless_exiting(|| engine.invalidate_freed_allocations()) == Some(true);
+            self.last_look = Some(Instant::now());
         }
     }
 }

@@ -17,8 +17,10 @@ use crate::{Access, Memory, Region};
 /// Calls can run at the same time. A registrar that is not thread-safe needs a mutex of its own or, if
 /// it must stay on one thread, a cache that only this thread uses, without the reaper.
 ///
-/// A request to any cache from inside these methods fails with
-/// [`ErrorKind::Reentrant`](crate::ErrorKind::Reentrant). A panic is caught and counts as a failure.
+/// These methods may use a cache that has another budget. Such a request never waits for other threads, so it
+/// may register what one of them is registering too, or miss the room that one is freeing. A request to a
+/// cache of their own budget fails with [`ErrorKind::Reentrant`](crate::ErrorKind::Reentrant). A panic is
+/// caught and counts as a failure.
 pub trait Registrar: Send + Sync + 'static {
     /// What a registration yields, such as a key. One that fits a machine word is stored inline.
     type Handle: Send + Sync + 'static;
@@ -82,7 +84,8 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// The range to pin: whole pages of host memory, or (part of) one device allocation.
+    /// The range to pin: whole pages of host memory, or device allocations or a part of them. If whole
+    /// pages were refused, and only they reach a power of two from 1 MiB, it is the caller's own bytes.
     pub fn region(&self) -> Region {
         self.entry.region()
     }

@@ -83,6 +83,21 @@ impl<R: Registrar> Registration<'_, R> {
         self.hold.entry().access()
     }
 
+    /// Whether any page of [`region`](Self::region) has been unmapped, discarded or
+    /// [invalidated](crate::Cache::invalidate), as far as the cache's [`Rung`](crate::Rung) sees, or
+    /// another holder has revoked the registration. The key may then reach other pages than the program does.
+    ///
+    /// Only hooks watch a registration that is not shared with other requests, such as a bypass.
+    pub fn has_lost_pages(&self) -> bool {
+        self.hold.has_lost_pages()
+    }
+
+    /// As `clone`, but `None` if the registration has two million holders already.
+    pub fn try_clone(&self) -> Option<Self> {
+        // SAFETY: it is a hold on the same entry.
+        self.hold.try_clone().map(|hold| unsafe { Self::new(hold) })
+    }
+
     /// Releases the registration and keeps new requests from getting it. The result tells when its
     /// key is really gone, which is after the last holder has let go.
     ///
@@ -107,6 +122,14 @@ impl<R: Registrar> Registration<'_, R> {
     pub unsafe fn from_raw(raw: NonNull<c_void>) -> Self {
         // SAFETY: the caller's promise.
         unsafe { Self::new(Hold::from_raw(raw.cast())) }
+    }
+}
+
+/// Another hold on the same key, even one that no new request would get. It takes no lock, and panics
+/// where [`try_clone`](Registration::try_clone) gives `None`.
+impl<R: Registrar> Clone for Registration<'_, R> {
+    fn clone(&self) -> Self {
+        self.try_clone().expect("a registration has too many holders")
     }
 }
 

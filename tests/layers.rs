@@ -9,7 +9,7 @@ use syn::{Attribute, ItemMod, ItemUse, UseTree, Visibility};
 
 /// Lowest first. A top-level module may import only from those before it.
 const LAYERS: &str = "sync region access device mode error stats os doorbell tree monitor entry registrar \
-    store budget engine settings fork reaper revocation registration cache backend model";
+    store budget engine settings fork reaper revocation registration owned cache backend model";
 
 /// The names from the crate's root down.
 type ItemPath = Vec<String>;

@@ -94,7 +94,8 @@ typedef struct pincache pincache_t;
 
 // What to register. Only the library fills one in, so later versions may add fields at the end.
 struct pincache_request {
-    // With `len`: whole pages, or a whole device allocation.
+    // With `len`: whole pages, or device allocations or a part of them. If whole pages were refused, and
+    // only they reach a power of two from 1 MiB, it is the caller's own bytes.
     void *addr;
     size_t len;
     // PINCACHE_ACCESS_* bits.
@@ -279,7 +280,7 @@ size_t pincache_flush(pincache_t *cache);
 
 // Deregisters what was invalidated and is not held, and returns how many registrations that was.
 //
-// Misses and the reaper do this too, so it matters only with reaper=off.
+// That includes device allocations which have been freed. The reaper does this too, a little later.
 size_t pincache_collect(pincache_t *cache);
 
 // Takes a hold on a registration that covers the range, and registers one if the cache has none.
@@ -290,7 +291,8 @@ size_t pincache_collect(pincache_t *cache);
 // - -EINVAL: a length of 0, a range that wraps, or an unknown bit in `access` or `flags`.
 // - -EFAULT: the cache found that the range is not mapped.
 // - -ENOMEM, or the callback's -ENOSPC or -EAGAIN: exhausted, with nothing left to evict.
-// - -EDEADLK: called from inside a callback.
+//   pincache_last_error_is_transient() tells whether releasing other holds can help.
+// - -EDEADLK: called from inside a callback of this cache, or of one that shares its budget.
 // - Any other code is a callback's.
 int pincache_register(pincache_t *cache,
                       void *addr,
@@ -301,6 +303,12 @@ int pincache_register(pincache_t *cache,
 
 // Like pincache_register(), but never registers: gives -ENOENT if the cache has nothing that fits.
 int pincache_find(pincache_t *cache, void *addr, size_t len, uint32_t access, pincache_reg_t **reg);
+
+// Takes another hold on the registration of `reg`, even if no new request would get it any more.
+//
+// It takes no lock, and needs a pincache_release() of its own. Gives -EOVERFLOW for a registration
+// that has two million holds.
+int pincache_hold(pincache_t *cache, const pincache_reg_t *reg, pincache_reg_t **another);
 
 // Gives up one hold, from any thread. It may run the deregister callback.
 void pincache_release(pincache_t *cache, pincache_reg_t *reg);
@@ -316,6 +324,10 @@ size_t pincache_reg_len(const pincache_reg_t *reg);
 
 // The registration's PINCACHE_ACCESS_* bits, which may be more than were asked for.
 uint32_t pincache_reg_access(const pincache_reg_t *reg);
+
+// 1 if a page of the registered range has been unmapped, discarded or invalidated, as far as the
+// monitor sees, or another holder has revoked the registration. Otherwise 0.
+uint32_t pincache_reg_has_lost_pages(const pincache_reg_t *reg);
 
 // Releases the hold `reg`, and retires its registration so that no later request gets it.
 //
@@ -334,8 +346,8 @@ void pincache_revocation_free(pincache_revocation_t *revocation);
 
 // Teaches the caches created from `config` about device memory, which no monitor sees being freed.
 //
-// They call `query` on each miss, register a device allocation whole, and check its id on each hit
-// and each find. Hits on host memory do not call it. `context` may be NULL.
+// They call `query` on each miss, register a device allocation whole if they can, and check its id on
+// each hit and each find. pincache_collect() and the reaper call it to find freed allocations. Hits on host memory do not call it. `context` may be NULL.
 int pincache_config_set_device_memory(pincache_config_t *config,
                                       pincache_allocation_fn query,
                                       void *context);
@@ -378,6 +390,10 @@ int pincache_list_settings(pincache_setting_fn visit,
 // It stays valid until another call fails on this thread. -ENOENT from pincache_find() and
 // pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
 const char *pincache_last_error(void);
+
+// 1 if the latest call that failed on this thread was a request that may succeed once other holds have
+// been released. 0 if it can never fit, and for any other failure.
+uint32_t pincache_last_error_is_transient(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,5 +1,6 @@
 //! What crosses between C and Rust: pointers, error codes, messages, and never a panic.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::io;
@@ -19,6 +20,15 @@ pub extern "C" fn pincache_last_error() -> *const c_char {
     message::get()
 }
 
+/// 1 if the latest call that failed on this thread was a request that may succeed once other holds have
+/// been released. 0 if it can never fit, and for any other failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn pincache_last_error_is_transient() -> u32 {
+    IS_TRANSIENT.get().into()
+}
+
+thread_local!(static IS_TRANSIENT: Cell<bool> = const { Cell::new(false) });
+
 /// The negative errno that a call returns. Its message is already recorded, so that it is one
 /// word and the paths that succeed carry nothing to drop.
 pub(crate) struct Failure(c_int);
@@ -31,6 +41,7 @@ impl Failure {
     #[inline(never)]
     pub(crate) fn new(errno: c_int, message: impl Display) -> Self {
         message::set(message);
+        IS_TRANSIENT.set(false);
         Self(-errno)
     }
 
@@ -65,7 +76,9 @@ impl From<Error> for Failure {
             ErrorKind::Deregistration => libc::EIO,
             _ => cause_or(libc::EIO),
         };
-        Self::new(errno, &error)
+        let failure = Self::new(errno, &error);
+        IS_TRANSIENT.set(error.is_transient());
+        failure
     }
 }
 

@@ -107,7 +107,7 @@ pub unsafe extern "C" fn pincache_flush(cache: *mut pincache_t) -> usize {
 
 /// Deregisters what was invalidated and is not held, and returns how many registrations that was.
 ///
-/// Misses and the reaper do this too, so it matters only with reaper=off.
+/// That includes device allocations which have been freed. The reaper does this too, a little later.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_collect(cache: *mut pincache_t) -> usize {
     // SAFETY: the header's rules.

@@ -72,8 +72,8 @@ pub(crate) fn kind_and_device(memory: Memory) -> (u32, u32) {
 
 /// Teaches the caches created from `config` about device memory, which no monitor sees being freed.
 ///
-/// They call `query` on each miss, register a device allocation whole, and check its id on each hit
-/// and each find. Hits on host memory do not call it. `context` may be NULL.
+/// They call `query` on each miss, register a device allocation whole if they can, and check its id on
+/// each hit and each find. pincache_collect() and the reaper call it to find freed allocations. Hits on host memory do not call it. `context` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_config_set_device_memory(
     config: *mut pincache_config_t,

@@ -60,7 +60,8 @@ unsafe fn peek(reg: *const pincache_reg_t) -> Option<ManuallyDrop<Hold>> {
 /// - -EINVAL: a length of 0, a range that wraps, or an unknown bit in `access` or `flags`.
 /// - -EFAULT: the cache found that the range is not mapped.
 /// - -ENOMEM, or the callback's -ENOSPC or -EAGAIN: exhausted, with nothing left to evict.
-/// - -EDEADLK: called from inside a callback.
+///   pincache_last_error_is_transient() tells whether releasing other holds can help.
+/// - -EDEADLK: called from inside a callback of this cache, or of one that shares its budget.
 /// - Any other code is a callback's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_register(
@@ -113,6 +114,29 @@ pub unsafe extern "C" fn pincache_find(
     })
 }
 
+/// Takes another hold on the registration of `reg`, even if no new request would get it any more.
+///
+/// It takes no lock, and needs a pincache_release() of its own. Gives -EOVERFLOW for a registration
+/// that has two million holds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_hold(
+    cache: *mut pincache_t,
+    reg: *const pincache_reg_t,
+    another: *mut *mut pincache_reg_t,
+) -> c_int {
+    status(|| {
+        non_null(cache, "cache")?;
+        let out = non_null(another, "another")?;
+        // SAFETY: the header's rules.
+        let hold = unsafe { peek(reg) }.ok_or_else(|| Failure::null("reg"))?;
+        let too_many = || Failure::new(libc::EOVERFLOW, "the registration has too many holds");
+        let hold = hold.try_clone().ok_or_else(too_many)?;
+        // SAFETY: the header's rules.
+        unsafe { out.write(hold.into_raw().cast().as_ptr()) };
+        Ok(())
+    })
+}
+
 /// Gives up one hold, from any thread. It may run the deregister callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_release(cache: *mut pincache_t, reg: *mut pincache_reg_t) {
@@ -153,4 +177,12 @@ pub unsafe extern "C" fn pincache_reg_len(reg: *const pincache_reg_t) -> usize {
 pub unsafe extern "C" fn pincache_reg_access(reg: *const pincache_reg_t) -> u32 {
     // SAFETY: the header's rules.
     or_else(0, || Some(unsafe { peek(reg) }?.access().bits()))
+}
+
+/// 1 if a page of the registered range has been unmapped, discarded or invalidated, as far as the
+/// monitor sees, or another holder has revoked the registration. Otherwise 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_reg_has_lost_pages(reg: *const pincache_reg_t) -> u32 {
+    // SAFETY: the header's rules.
+    or_else(0, || Some(unsafe { peek(reg) }?.has_lost_pages().into()))
 }

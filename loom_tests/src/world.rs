@@ -30,6 +30,7 @@ pub struct World {
 }
 
 /// A registration that must still be live when it is dropped.
+#[derive(Clone)]
 pub struct Held {
     /// `None` once it is revoked.
     registration: Option<Registration<'static, Arc<Device>>>,

@@ -59,7 +59,9 @@ impl Registrar for Mlock {
                 io::Error::new(io::ErrorKind::Unsupported, "mlock cannot pin device memory");
             return Err(RegisterError::Failed(error));
         }
-        let range = request.region().addr()..request.region().end();
+        let pages =
+            request.region().whole_pages(crate::os::page_size()).unwrap_or(request.region());
+        let range = pages.addr()..pages.end();
         let owner = process::id();
         // Counting first keeps other threads from unlocking these pages behind us. Pages that were
         // counted already are locked again, because they may have been replaced since.

@@ -97,7 +97,7 @@ impl BudgetShared {
     pub(crate) fn join(
         self: &Arc<Self>,
         backend: Arc<dyn Backend>,
-        watch: &dyn Watch,
+        watch: &Arc<dyn Watch>,
     ) -> Option<Arc<Store>> {
         Some(self.lock()?.state().add_member(self.clone(), backend, watch))
     }
@@ -234,13 +234,13 @@ impl<'a> BudgetGuard<'a> {
         inner.next_ticket += 1;
         inner.batches.push(ticket);
 
-        let mut failure = None;
+        let (budget, mut failure) = (inner.state.registry.budget_id(), None);
         while !batch.is_empty() && self.caller != Caller::ReaperDuringExit {
             let done;
             (done, failure) = self.step_out(|| {
                 if failure.is_some() {
                     // Its destructor is user code, which must not wait for this batch.
-                    let _ = guarded(|| {
+                    let _ = guarded(budget, || {
                         if stops_at_exit {
                             exit::drop_unless_exiting(failure)
                         } else {

@@ -12,10 +12,14 @@ use super::limits::{Amount, Limits};
 use super::lru::{Lru, Oldest};
 use crate::entry::clock::Clock;
 use crate::entry::state::{Evicted, Lifetime, Released, Retired};
+use crate::entry::thread_id::BudgetId;
 use crate::entry::{Condemned, Entry, EntryPtr, Reference};
 use crate::monitor::Change;
 use crate::store::Store;
 use crate::store::outcome::Outcome;
+
+/// With fewer, coalescing would soon leave a single entry, which any `free` takes away whole.
+const FEWEST_KEYS_TO_LACK: usize = 8;
 
 pub(crate) struct Registry {
     pub(crate) limits: Limits,
@@ -27,6 +31,8 @@ pub(crate) struct Registry {
     condemned_amount: Amount,
     /// How many entries have ever been listed there.
     pub(super) condemnations: u64,
+    /// How many regions were pinned when a registrar last seemed to be out of keys.
+    pub(super) keys: usize,
     /// How many deregistrations have ended.
     pub(crate) deregistrations: u64,
     /// Who waits for which entry's deregistration, by the entry's address. Unlike a hash table it
@@ -45,6 +51,7 @@ impl Registry {
             condemned: Batch::default(),
             condemned_amount: Amount::default(),
             condemnations: 0,
+            keys: usize::MAX,
             deregistrations: 0,
             revocations: BTreeMap::new(),
             needs_timer: false,
@@ -53,6 +60,10 @@ impl Registry {
 
     pub(super) fn clock(&self) -> Arc<Clock> {
         self.lru.clock.clone()
+    }
+
+    pub(super) fn budget_id(&self) -> BudgetId {
+        self.lru.clock.budget_id()
     }
 
     /// The lock gives rights over this budget's entries only, so each step starts here.
@@ -248,6 +259,11 @@ impl Registry {
             self.condemnations += 1;
         }
         self.condemned.push(condemned);
+    }
+
+    /// Whether one more region would cost an eviction for its number, and not for its size.
+    pub(crate) fn lacks_keys(&self) -> bool {
+        self.pinned.regions >= self.keys.min(self.limits.soft.regions).max(FEWEST_KEYS_TO_LACK)
     }
 
     /// What is pinned once the listed entries have gone.

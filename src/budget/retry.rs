@@ -90,6 +90,11 @@ impl BudgetGuard<'_> {
         // 1, 1, 2, 4, ...: a large request needs few calls, and evicts at most twice what it must.
         let quota = 1 << retry.exhaustions.saturating_sub(1).min(30);
         retry.exhaustions += 1;
+        let registry = &mut self.state().registry;
+        // Near the limit on bytes, that is the likelier cause. The count includes this request.
+        if retry.exhaustions == 1 && registry.pinned.bytes < registry.limits.soft.bytes / 2 {
+            registry.keys = registry.pinned.regions - 1;
+        }
         let goal = self.state().registry.condemnations + quota;
         while self.state().registry.condemnations < goal && self.step_towards_room() {}
         if self.let_room_come_free(retry) {

@@ -74,13 +74,13 @@ impl BudgetState {
         &mut self,
         budget: Arc<dyn Arbiter>,
         backend: Arc<dyn Backend>,
-        watch: &dyn Watch,
+        watch: &Arc<dyn Watch>,
     ) -> Arc<Store> {
         let place = self.members.iter().position(Option::is_none).unwrap_or_else(|| {
             self.members.push(None);
             self.members.len() - 1
         });
-        let store = Store::new(backend, budget, place, self.registry.clock());
+        let store = Store::new(backend, budget, watch.clone(), place, self.registry.clock());
         self.members[place] = Some(Member {
             writer: Writer::new(store.clone()),
             phase: Phase::Open,

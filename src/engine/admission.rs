@@ -4,10 +4,12 @@
 //! Publishing comes first, so an invalidation at any of these steps finds the entry, and a second
 //! thread that wants the same range waits for this one's answer.
 
+use std::io;
+
 use super::Engine;
 use crate::budget::{Amount, BudgetGuard, BudgetState, RetryState};
 use crate::entry::state::Lifetime;
-use crate::entry::{Descriptor, Pending, Reference};
+use crate::entry::{Descriptor, Entry, Pending, Reference};
 use crate::error::{Cause, Shortage};
 use crate::monitor::Coverage;
 use crate::store::callback::guarded;
@@ -20,6 +22,8 @@ pub(super) struct Wanted {
     pub(super) asked: Region,
     pub(super) descriptor: Descriptor,
     pub(super) lifetime: Lifetime,
+    /// A narrower range that would do, if the registrar may refuse the descriptor's for its size.
+    pub(super) least: Option<Region>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +32,8 @@ pub(super) enum Effort {
     Insist,
     /// The caller has a smaller registration to fall back on, so give up at the first obstacle.
     TryOnce,
+    /// As `TryOnce`, and first gives back the keys of the entries that it makes unnecessary.
+    Replace,
 }
 
 impl Engine {
@@ -61,19 +67,23 @@ impl Engine {
     ) -> Result<Lifetime, Error> {
         let settle_for = |lifetime: Lifetime| match effort {
             Effort::Insist => Ok(lifetime),
-            Effort::TryOnce => Err(Error::from(Cause::Uncacheable(wanted.asked))),
+            Effort::TryOnce | Effort::Replace => Err(Error::from(Cause::Uncacheable(wanted.asked))),
         };
         let mut lifetime = match self.watch_pages(budget, new, wanted) {
             Coverage::Watched | Coverage::WatchedLate => wanted.lifetime,
             Coverage::Unwatchable => settle_for(Lifetime::Private)?,
             Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
         };
+        if effort == Effort::Replace {
+            self.retire_subsumed(budget.state(), new.entry());
+        }
         let cost = Amount::of(new.entry());
         if !budget.charge_within_soft_limits(cost, retry) {
             lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
-            budget
-                .charge_within_hard_limits(cost, retry)
-                .map_err(|why| exhausted(budget.state(), wanted.asked, why))?;
+            budget.charge_within_hard_limits(cost, retry).map_err(|why| {
+                let never_fits = cost.bytes > budget.state().registry.limits.hard.bytes;
+                exhausted(budget.state(), wanted.asked, why, never_fits)
+            })?;
         }
 
         let request = Request { entry: new.entry(), watch: &self.watch };
@@ -83,13 +93,15 @@ impl Engine {
             let result = budget.unlocked(|| {
                 if let Some(error) = last_error.take() {
                     // Its destructor is user code, which must not wait for the pending entry.
-                    let _ = guarded(|| drop(error));
+                    let _ = guarded(self.store.budget_id(), || drop(error));
                 }
                 // SAFETY: the token is the creator's, and a failed call leaves no handle.
-                unsafe { self.store.backend.pin(&request) }
+                let pinned = unsafe { self.store.backend.pin(&request, self.store.budget_id()) };
+                pinned.map_err(|error| (never_fits(&error, cost), error))
             });
-            let Err(error) = result else { return Ok(lifetime) };
+            let Err((never_fits, error)) = result else { return Ok(lifetime) };
             if effort == Effort::Insist
+                && !never_fits
                 && matches!(error, RegisterError::Exhausted(_))
                 && budget.evict_for_retry(deregistrations, retry)
             {
@@ -101,11 +113,22 @@ impl Engine {
             budget.state().registry.pinned -= cost;
             return Err(match error {
                 RegisterError::Exhausted(error) => {
-                    exhausted(budget.state(), wanted.asked, Shortage::Backend(error))
+                    exhausted(budget.state(), wanted.asked, Shortage::Backend(error), never_fits)
                 }
                 RegisterError::Failed(error) => Cause::Backend(wanted.asked, error).into(),
             });
         }
+    }
+
+    /// Retires the other cached entries that `new` serves all the requests of.
+    pub(super) fn retire_subsumed(&self, state: &mut BudgetState, new: Entry<'_>) {
+        let descriptor = new.descriptor(new.state.load());
+        state.for_each_overlapping(&self.store, descriptor.region, |registry, old| {
+            let its = old.state.load();
+            if old != new && its.is_cached() && descriptor.serves(old.descriptor(its)) {
+                registry.retire(old);
+            }
+        });
     }
 
     /// Has the monitor watch the wanted pages, unless nothing depends on that. The other pages of a
@@ -127,8 +150,16 @@ impl Engine {
     }
 }
 
+/// Only after the refusal, since not every registrar is charged to the memlock limit.
 #[cold]
-fn exhausted(state: &BudgetState, asked: Region, why: Shortage) -> Error {
+fn never_fits(error: &RegisterError, cost: Amount) -> bool {
+    matches!(error, RegisterError::Exhausted(error) if error.kind() == io::ErrorKind::OutOfMemory)
+        && os::exceeds_memlock_limit(cost.bytes)
+}
+
+#[cold]
+fn exhausted(state: &BudgetState, asked: Region, why: Shortage, never_fits: bool) -> Error {
     let Amount { bytes: pinned, regions } = state.registry.pinned;
-    Cause::Exhausted { asked, why, pinned, regions, memlock: os::memlock_limit_text() }.into()
+    let memlock = os::memlock_limit_text();
+    Cause::Exhausted { asked, why, never_fits, pinned, regions, memlock }.into()
 }

@@ -70,7 +70,7 @@ impl Engine {
         if self.is_forked() {
             return Err(Cause::Forked.into());
         }
-        if thread_id::in_callback() {
+        if thread_id::in_callback_of(self.store.budget_id()) {
             return Err(Cause::Reentrant.into());
         }
         let monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
@@ -144,7 +144,7 @@ impl Engine {
         // Asked before the hold, so that a freed allocation is not counted as unmapped while held.
         let identity = entry.identity(seen);
         if let Some(identity) = identity
-            && !self.allocation_lives(region.addr(), identity)?
+            && !self.allocation_lives(entry.region(), identity)?
         {
             return Ok(None);
         }

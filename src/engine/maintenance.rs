@@ -20,6 +20,7 @@ impl Engine {
     }
 
     pub(crate) fn collect(&self) -> usize {
+        self.invalidate_freed_allocations();
         self.with_budget_then_drain(|budget| budget.collect_thoroughly(&self.store))
     }
 

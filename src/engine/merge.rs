@@ -1,20 +1,58 @@
 //! Which neighbours a new registration takes in.
 
+use crate::Region;
 use crate::entry::Descriptor;
 use crate::tree::MAX_LEN;
 
 /// A merged range is at most this many times the request. Without a bound, a window that slides
 /// over a buffer would register ever more of it at each step.
 const MAX_GROWTH: usize = 4;
+/// A neighbour is pinned again only if it adds at most this many times what it shares with the request.
+/// So two large buffers that meet in one page stay apart.
+const MAX_EXTRA_PER_OVERLAP: usize = 4;
+/// How many entries on each side a request looks at, to coalesce them.
+const LONGEST_RUN: usize = 64;
 
 /// Joins `wanted` with those of `neighbours`, all of which overlap it, that it can. With `merge` off
 /// that is only entries for the very same range, whose rights it then unites.
 pub(super) fn widen(wanted: Descriptor, neighbours: &[Descriptor], merge: bool) -> Descriptor {
     let growth = if merge { MAX_GROWTH } else { 1 };
     let max_len = wanted.region.len().saturating_mul(growth).min(MAX_LEN);
-    neighbours.iter().fold(wanted, |so_far, &neighbour| {
+    let pays = |neighbour: &&Descriptor| {
+        let overlap = neighbour.region.intersection(wanted.region).len();
+        (neighbour.region.len() - overlap).div_ceil(MAX_EXTRA_PER_OVERLAP) <= overlap
+    };
+    neighbours.iter().filter(pays).fold(wanted, |so_far, &neighbour| {
         join(so_far, neighbour).filter(|joined| joined.region.len() <= max_len).unwrap_or(so_far)
     })
+}
+
+/// Extends `wanted` over a run of entries that adjoin it, up to `max_len`. `entry_at` gives the one that
+/// has an address, if its rights are the same.
+///
+/// Each entry that is taken in grows by half at least, as in a log-structured merge. So a byte is pinned
+/// again only a logarithmic number of times.
+pub(super) fn coalesce(
+    wanted: Region,
+    max_len: usize,
+    entry_at: impl Fn(usize) -> Option<Region>,
+) -> Region {
+    let sides: [fn(Region) -> Option<usize>; 2] =
+        [|run| run.addr().checked_sub(1), |run| Some(run.end())];
+    let mut best = (wanted, 0);
+    for beside in sides {
+        let (mut run, mut longest) = best;
+        for _ in 0..LONGEST_RUN {
+            let next =
+                beside(run).and_then(&entry_at).filter(|next| run.hull(*next).len() <= max_len);
+            let Some(next) = next else { break };
+            (run, longest) = (run.hull(next), next.len().max(longest));
+            if longest + longest / 2 <= run.len() {
+                best = (run, longest);
+            }
+        }
+    }
+    best.0
 }
 
 /// What serves both, unless it would give a page a right that nobody asked for there.
@@ -35,7 +73,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{Access, Region};
+    use crate::Access;
 
     const READ: Access = Access::LOCAL_READ;
     const WRITE: Access = Access::LOCAL_WRITE;
@@ -66,6 +104,26 @@ mod tests {
             assert_eq!(widen(wanted, &[of(9..11, access)], true), wanted, "{access:?}");
         }
         assert_eq!(widen(wanted, &[of(10..11, READ)], true), wanted);
+    }
+
+    #[test]
+    fn a_shared_border_is_no_reason_to_join_a_large_neighbour() {
+        let wanted = of(100..200, READ);
+        assert_eq!(widen(wanted, &[of(1..101, READ)], true), wanted);
+        assert_eq!(widen(wanted, &[of(20..120, READ)], true), of(20..200, READ));
+    }
+
+    #[test]
+    fn a_run_coalesces_only_as_far_as_its_longest_entry_grows_by_half() {
+        let among = |borders: &[usize]| {
+            let entries = borders.windows(2).map(|pair| Region::between(pair[0], pair[1]));
+            let entry_at = |addr| entries.clone().find(|it| it.covers(Region::new(addr, 1)));
+            coalesce(Region::between(100, 110), 100, entry_at)
+        };
+        assert_eq!(among(&[70, 80, 90, 100]), Region::between(70, 110));
+        assert_eq!(among(&[30, 90, 100]), Region::between(90, 110));
+        assert_eq!(among(&[20, 80, 90, 100]), Region::between(20, 110));
+        assert_eq!(among(&[110, 120, 160, 210]), Region::between(100, 160));
     }
 
     fn descriptor() -> impl Strategy<Value = Descriptor> {

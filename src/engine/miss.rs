@@ -1,9 +1,8 @@
 //! The miss path: look again under the lock, share another thread's registration or decide what to
-//! register, and drop what the new entry makes unnecessary. [`super::admission`] does the registering.
+//! register, and how little would do. [`super::admission`] does the registering.
 
 use super::Engine;
 use super::admission::{Effort, Wanted};
-use super::merge::widen;
 use crate::budget::{BudgetGuard, BudgetState};
 use crate::entry::hazard::Lookup;
 use crate::entry::state::{Lifetime, Snapshot};
@@ -11,7 +10,7 @@ use crate::entry::{Candidate, Descriptor, Entry, Reference};
 use crate::error::Cause;
 use crate::os::exit;
 use crate::store::hold::Hold;
-use crate::{Access, Error, Mode, Region};
+use crate::{Access, Error, ErrorKind, Mode, Region};
 
 /// After this many entries in a row have died without a hit, a new mapping's first request is not cached.
 /// A wrong guess ends that and costs two hits at most, which is less than one in a hundred requests.
@@ -19,11 +18,11 @@ const THROWAWAY_STREAK: u64 = 200;
 
 /// What the tree has around a request.
 #[derive(Default)]
-struct Survey<'s> {
+pub(super) struct Survey<'s> {
     /// An entry that serves the request, or will once the registrar has answered.
     cover: Option<(Entry<'s>, Snapshot)>,
     /// Cached entries that only overlap it, or as many as there is memory for.
-    neighbours: Vec<Descriptor>,
+    pub(super) neighbours: Vec<Descriptor>,
 }
 
 impl Engine {
@@ -37,8 +36,11 @@ impl Engine {
         monitored: bool,
     ) -> Result<Hold, Error> {
         let mut descriptor = Descriptor { region: pages, access, identity: None };
-        if self.policy.devices.is_some() {
-            descriptor = self.device_descriptor(asked, access, mode)?.unwrap_or(descriptor);
+        let mut least = may_pass_a_limit(asked, pages).then_some(asked);
+        if self.policy.devices.is_some()
+            && let Some(on_device) = self.device_descriptor(asked, access, mode)?
+        {
+            (descriptor, least) = (on_device, (on_device.region != asked).then_some(asked));
         }
         let lifetime = match mode {
             Mode::Bypass => Lifetime::Private,
@@ -47,7 +49,7 @@ impl Engine {
             Mode::Cached if self.policy.leave_pinned => Lifetime::Cached,
             _ => Lifetime::Transient,
         };
-        let wanted = Wanted { asked, descriptor, lifetime };
+        let wanted = Wanted { asked, descriptor, lifetime, least };
 
         let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
         budget.spare_mappings();
@@ -72,11 +74,17 @@ impl Engine {
 
         self.store.counters.misses.bump();
         let number = self.store.counters.misses.get();
-        let new = if lifetime == Lifetime::Cached && !neighbours.is_empty() {
+        let new = if lifetime == Lifetime::Cached
+            && (!neighbours.is_empty() || self.should_coalesce(budget.state(), descriptor))
+        {
             self.register_among(budget, wanted, &neighbours)
         } else {
             self.register_exact(budget, wanted)
         };
+        if descriptor.identity.is_some() {
+            // The reaper looks for freed allocations while there are any entries of them.
+            self.store.doorbell.ring();
+        }
         // A driver may register its exit handler only when it is first used, and so may the program.
         if !cfg!(pincache_loom) && self.policy.has_reaper && number.is_power_of_two() {
             budget.unlocked(exit::renew_handler);
@@ -112,7 +120,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn survey<'s>(&self, state: &'s BudgetState, wanted: Descriptor) -> Survey<'s> {
+    pub(super) fn survey<'s>(&self, state: &'s BudgetState, wanted: Descriptor) -> Survey<'s> {
         let mut survey = Survey::default();
         let Some(entries) = state.entries(&self.store) else { return survey };
         entries.for_each_overlapping(wanted.region, |entry| {
@@ -130,78 +138,36 @@ impl Engine {
         survey
     }
 
+    /// Registers what is wanted or, if that is refused, the least that will do.
     #[inline]
-    fn register_exact(
+    pub(super) fn register_exact(
         &self,
         budget: &mut BudgetGuard<'_>,
         wanted: Wanted,
     ) -> Result<Reference, Error> {
-        let new = budget.state().publish(&self.store, wanted.descriptor, wanted.lifetime)?;
-        self.admit(budget, new, wanted, Effort::Insist)
-    }
-
-    /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
-    #[inline(never)]
-    fn register_among(
-        &self,
-        budget: &mut BudgetGuard<'_>,
-        wanted: Wanted,
-        neighbours: &[Descriptor],
-    ) -> Result<Reference, Error> {
-        let wide = widen(wanted.descriptor, neighbours, self.policy.merge);
-        let new = match self.register_merged(budget, wanted, wide) {
-            Some(merged) => merged,
-            None => self.register_exact(budget, wanted)?,
+        let attempt = |budget: &mut BudgetGuard<'_>, region, effort| {
+            let descriptor = Descriptor { region, ..wanted.descriptor };
+            let new = budget.state().publish(&self.store, descriptor, wanted.lifetime)?;
+            self.admit(budget, new, wanted, effort)
         };
-        let (entry, seen) = (new.entry(), new.entry().state.load());
-        if seen.is_cached() {
-            budget.state().for_each_overlapping(&self.store, entry.region(), |registry, old| {
-                let its = old.state.load();
-                if old != entry
-                    && its.is_cached()
-                    && entry.descriptor(seen).serves(old.descriptor(its))
-                {
-                    registry.retire(old);
-                }
-            });
-        }
-        Ok(new)
-    }
-
-    /// Registers `wide` if it is more than is wanted, and can be cached at the first try.
-    ///
-    /// The extra pages are not the caller's, so their owner may be discarding them, which is reported
-    /// *before* they go. A report that comes after the publication finds the new entry. One that
-    /// came before has invalidated a neighbour, or is still under way.
-    fn register_merged(
-        &self,
-        budget: &mut BudgetGuard<'_>,
-        wanted: Wanted,
-        wide: Descriptor,
-    ) -> Option<Reference> {
-        if wide == wanted.descriptor {
-            return None;
-        }
-        let state = budget.state();
-        let new = state.publish(&self.store, wide, Lifetime::Cached).ok()?;
-        let is_justified = state.has_no_readers(&self.store) && {
-            let still_valid = self.survey(state, wanted.descriptor).neighbours;
-            widen(wanted.descriptor, &still_valid, self.policy.merge) == wide
-        };
-        if !is_justified {
-            state.abandon(new.into());
-            return None;
-        }
-        match self.admit(budget, new, wanted, Effort::TryOnce) {
-            Ok(new) if new.entry().state.load().is_cached() => {
-                self.store.counters.merges.bump();
-                return Some(new);
+        // A device's window may be too small for a whole allocation, however much is evicted.
+        let is_optional = wanted.least.is_some() && wanted.descriptor.identity.is_some();
+        let effort = if is_optional { Effort::TryOnce } else { Effort::Insist };
+        match (attempt(budget, wanted.descriptor.region, effort), wanted.least) {
+            (Err(error), Some(least)) if is_optional || error.kind() == ErrorKind::Backend => {
+                budget.drop_unlocked(error);
+                attempt(budget, least, Effort::Insist)
             }
-            Ok(invalidated) => budget.state().abandon(invalidated),
-            Err(error) => budget.drop_unlocked(error),
+            (result, _) => result,
         }
-        None
     }
+}
+
+/// Whether rounding `asked` up to `pages` may have taken it past the most that a device registers at once.
+/// Such limits are powers of two, or one less.
+fn may_pass_a_limit(asked: Region, pages: Region) -> bool {
+    const LOWEST_LIMIT: usize = 1 << 20;
+    pages.len() >= LOWEST_LIMIT && asked != pages && asked.len().next_power_of_two() <= pages.len()
 }
 
 /// Holds the entry that was `seen`, once the registrar has answered. `None` if it failed or has gone,

@@ -6,7 +6,7 @@
 //! | hit, `find` | [`hit`] | none |
 //! | release | [`store::hold`](crate::store::hold) | none, unless it decides the entry's fate |
 //! | invalidation | `store::invalidate` | none, ever |
-//! | miss | [`miss`], [`merge`], [`admission`] | the budget's |
+//! | miss | [`miss`], [`widening`], [`merge`], [`admission`] | the budget's |
 //! | eviction, collection, closing | [`maintenance`] | the budget's |
 //!
 //! [`crate::entry`] has the ownership rules and the lock order.
@@ -18,6 +18,7 @@ mod maintenance;
 mod merge;
 mod miss;
 mod stats;
+mod widening;
 
 use std::sync::Arc;
 
@@ -34,6 +35,7 @@ pub(crate) struct Policy {
     pub(crate) leave_pinned: bool,
     pub(crate) merge: bool,
     pub(crate) has_reaper: bool,
+    pub(crate) max_whole_allocation: usize,
     pub(crate) page_size: usize,
     pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
 }
@@ -55,12 +57,16 @@ impl Engine {
         watch: Arc<dyn Watch>,
         budget: Arc<BudgetShared>,
     ) -> Result<Self, Error> {
-        let store = budget.join(backend, &*watch).ok_or(Cause::Forked)?;
+        let store = budget.join(backend, &watch).ok_or(Cause::Forked)?;
         Ok(Self { check: watch.fast_path_check(), store, budget, watch, policy })
     }
 
     pub(crate) fn is_forked(&self) -> bool {
         self.check.is_forked()
+    }
+
+    pub(crate) fn has_device_memory(&self) -> bool {
+        self.policy.devices.is_some()
     }
 
     /// Async-signal-safe.

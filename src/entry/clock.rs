@@ -1,8 +1,11 @@
 //! The coarse clock by which a release dates its entry for the LRU, without touching the lists.
 
+use std::ptr::NonNull;
+
 use crossbeam_utils::CachePadded;
 
 use super::payload::Registered;
+use super::thread_id::BudgetId;
 use crate::sync::{Counter, Relaxed};
 
 /// One for each budget, whose LRU makes it tick.
@@ -10,6 +13,10 @@ use crate::sync::{Counter, Relaxed};
 pub(crate) struct Clock(CachePadded<Counter>);
 
 impl Clock {
+    pub(crate) fn budget_id(&self) -> BudgetId {
+        BudgetId(NonNull::from(self).addr())
+    }
+
     pub(crate) fn now(&self) -> u64 {
         self.0.get()
     }

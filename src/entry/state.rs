@@ -355,6 +355,19 @@ impl State {
         })
     }
 
+    /// Adds a reference whatever the state, unless there are too many. The caller's own hold shows to
+    /// whoever could condemn the entry until this does.
+    ///
+    /// # Safety
+    /// The caller holds the entry.
+    #[must_use]
+    pub(super) unsafe fn try_share(&self) -> bool {
+        self.transition(AcqRel, |now| {
+            let allowed = now.references() < MAX_REFERENCES;
+            (allowed.then_some(now.0 + ONE_REFERENCE), allowed)
+        })
+    }
+
     /// Drops a reference, unless that decides the entry's fate: then the caller still has it, and
     /// must use [`Self::release_locked`].
     ///

@@ -4,6 +4,7 @@
 //! sends both threads without an id and reentrant requests off the fast path.
 
 use std::cell::Cell;
+use std::num::NonZeroUsize;
 
 use crate::sync::{Acquire, AtomicBool, Relaxed, Release, size};
 
@@ -14,6 +15,13 @@ const NOT_CLAIMED: usize = usize::MAX;
 const UNAVAILABLE: usize = usize::MAX - 1;
 const IN_CALLBACK: usize = usize::MAX - 2;
 
+/// How many of a thread's callbacks can be told apart. Beyond that, every budget counts as in one.
+const KNOWN_CALLBACKS: usize = 4;
+
+/// Tells one living budget from the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BudgetId(pub(super) NonZeroUsize);
+
 /// It has no destructor, since registering one takes the loader's lock.
 struct Local {
     id: Cell<usize>,
@@ -22,11 +30,18 @@ struct Local {
     callbacks: Cell<usize>,
     /// What `id` was before the first of them.
     id_outside: Cell<usize>,
+    /// Whose callbacks they are.
+    budgets: [Cell<Option<BudgetId>>; KNOWN_CALLBACKS],
 }
 
 impl Local {
     const fn new() -> Self {
-        Self { id: Cell::new(NOT_CLAIMED), callbacks: Cell::new(0), id_outside: Cell::new(0) }
+        Self {
+            id: Cell::new(NOT_CLAIMED),
+            callbacks: Cell::new(0),
+            id_outside: Cell::new(0),
+            budgets: [const { Cell::new(None) }; KNOWN_CALLBACKS],
+        }
     }
 }
 
@@ -90,13 +105,25 @@ pub(crate) fn in_callback() -> bool {
     current() == IN_CALLBACK
 }
 
-/// Runs `callback`, which must not unwind, with requests from this thread refused.
-pub(crate) fn as_callback<T>(callback: impl FnOnce() -> T) -> T {
-    LOCAL.with(|Local { id, callbacks, id_outside }| {
+/// As [`in_callback`], for the callbacks of one budget. A request there could call that very registrar,
+/// to register or to evict.
+pub(crate) fn in_callback_of(budget: BudgetId) -> bool {
+    LOCAL.with(|Local { callbacks, budgets, .. }| {
+        let known = || budgets.iter().filter_map(Cell::get);
+        callbacks.get() > 0 && (known().count() < callbacks.get() || known().any(|it| it == budget))
+    })
+}
+
+/// Runs `callback`, which must not unwind, with this thread's requests to `budget` refused.
+pub(crate) fn as_callback<T>(budget: BudgetId, callback: impl FnOnce() -> T) -> T {
+    LOCAL.with(|Local { id, callbacks, id_outside, budgets }| {
         if callbacks.replace(callbacks.get() + 1) == 0 {
             id_outside.set(id.replace(IN_CALLBACK));
         }
+        let place = budgets.iter().find(|place| place.get().is_none());
+        place.inspect(|place| place.set(Some(budget)));
         let result = callback();
+        place.inspect(|place| place.set(None));
         if callbacks.replace(callbacks.get() - 1) == 1 {
             id.set(id_outside.get());
         }

@@ -18,6 +18,15 @@ impl Reference {
         candidate.state.try_reference(seen).then(|| Self(candidate.ptr()))
     }
 
+    /// Another reference, unless there are too many.
+    ///
+    /// # Safety
+    /// The caller holds `entry`.
+    pub(crate) unsafe fn share(entry: Entry<'_>) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { entry.state.try_share() }.then(|| Self(entry.ptr()))
+    }
+
     /// # Safety
     /// The caller owns one count of `entry`, and gives it to the result.
     #[inline(always)]

@@ -74,6 +74,11 @@ fn memlock_limit() -> Option<usize> {
     (soft != RLIM_INFINITY).then_some(soft as usize)
 }
 
+/// Whether the kernel would refuse to pin this much even with nothing else pinned.
+pub(crate) fn exceeds_memlock_limit(bytes: usize) -> bool {
+    memlock_limit().is_some_and(|limit| bytes > limit) && !exempt_from_memlock()
+}
+
 pub(crate) fn memlock_limit_text() -> String {
     memlock_limit().map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"))
 }

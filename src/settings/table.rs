@@ -39,10 +39,10 @@ settings! {
         "Have the reaper deregister what has been idle this long, or about a quarter longer.";
 
     merge(on: bool) in Cache, SWITCH, "on",
-        "Join a request with the cached registrations that it overlaps, up to four times its own size.";
+        "Join a request with the cached registrations that it largely overlaps and, when keys run short, with those next to it.";
 
     cache_shared_mappings(on: bool) in Cache, SWITCH, "off",
-        "Also cache file-backed and shared memory, whose pages truncation can replace unseen.";
+        "Also cache file-backed memory and all shared memory, whose pages truncation or another process can replace unseen.";
 
     monitor(monitor: Monitor) in Cache, MONITOR, "auto",
         "How to notice that pages were replaced.";
@@ -58,6 +58,9 @@ settings! {
     /// With the reaper off nothing is deregistered: call [`flush`](crate::Cache::flush) before a fork.
     flush_before_fork(on: bool) in Cache, SWITCH, "on",
         "Have the reaper deregister all that is idle or dead before a fork, so that the child gets those pages.";
+
+    max_whole_allocation(bytes: usize) in Cache, BYTES, "unlimited",
+        "Register a device allocation whole if it is no larger than this, and otherwise only the range asked for.";
 }
 
 /// Configures a [`Cache`](crate::Cache).

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::entry::thread_id::BudgetId;
 use crate::entry::{Entry, HandleWord, thread_id};
 use crate::{RegisterError, Registrar, Request};
 
@@ -13,11 +14,11 @@ pub(crate) trait Backend: Send + Sync {
     ///
     /// # Safety
     /// The caller created that entry, which is pending and has no handle yet.
-    unsafe fn pin(&self, request: &Request<'_>) -> Result<(), RegisterError>;
+    unsafe fn pin(&self, request: &Request<'_>, budget: BudgetId) -> Result<(), RegisterError>;
 
     /// # Safety
     /// This backend's `pin` gave the entry its handle, which nobody uses any more.
-    unsafe fn unpin(&self, entry: Entry<'_>) -> io::Result<()>;
+    unsafe fn unpin(&self, entry: Entry<'_>, budget: BudgetId) -> io::Result<()>;
 }
 
 const fn fits_inline<H>() -> bool {
@@ -25,8 +26,9 @@ const fn fits_inline<H>() -> bool {
 }
 
 impl<R: Registrar> Backend for R {
-    unsafe fn pin(&self, request: &Request<'_>) -> Result<(), RegisterError> {
-        let handle = guarded(|| self.register(request)).map_err(RegisterError::Failed)??;
+    unsafe fn pin(&self, request: &Request<'_>, budget: BudgetId) -> Result<(), RegisterError> {
+        let handle =
+            guarded(budget, || self.register(request)).map_err(RegisterError::Failed)??;
         let mut word = HandleWord::default();
         if fits_inline::<R::Handle>() {
             // SAFETY: the handle fits the word, in size and alignment.
@@ -39,7 +41,7 @@ impl<R: Registrar> Backend for R {
         Ok(())
     }
 
-    unsafe fn unpin(&self, entry: Entry<'_>) -> io::Result<()> {
+    unsafe fn unpin(&self, entry: Entry<'_>, budget: BudgetId) -> io::Result<()> {
         // SAFETY: the caller's promise, and this undoes `pin`.
         let handle = unsafe {
             let HandleWord(word) = entry.warm().get();
@@ -51,7 +53,7 @@ impl<R: Registrar> Backend for R {
                 *Box::from_raw(word.assume_init().cast::<R::Handle>())
             }
         };
-        guarded(|| self.deregister(handle))?
+        guarded(budget, || self.deregister(handle))?
     }
 }
 
@@ -68,8 +70,9 @@ pub(crate) unsafe fn handle_in<'a, H>(entry: Entry<'a>) -> &'a H {
 
 /// Runs user code. The error is a panic.
 #[inline]
-pub(crate) fn guarded<T>(callback: impl FnOnce() -> T) -> io::Result<T> {
-    thread_id::as_callback(|| catch_unwind(AssertUnwindSafe(callback))).map_err(describe_panic)
+pub(crate) fn guarded<T>(budget: BudgetId, callback: impl FnOnce() -> T) -> io::Result<T> {
+    thread_id::as_callback(budget, || catch_unwind(AssertUnwindSafe(callback)))
+        .map_err(describe_panic)
 }
 
 #[cold]

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use super::Store;
 use super::outcome::Outcome;
+use crate::Region;
 use crate::entry::hazard::{HazardRecord, HazardSlot};
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Entry, EntryPtr, Reference};
 use crate::monitor::FastPathCheck;
+use crate::os::cancel::NoCancel;
 
 /// Tells a raw hold that points to its entry from one that points to its slot.
 const REFERENCE_TAG: usize = 1;
@@ -65,6 +67,21 @@ impl Hold {
     pub(crate) fn entry(&self) -> Entry<'_> {
         // SAFETY: a held entry is not condemned, and so stays in its tree.
         unsafe { self.entry.as_ref() }
+    }
+
+    pub(crate) fn try_clone(&self) -> Option<Self> {
+        // SAFETY: this is a hold.
+        unsafe { Reference::share(self.entry()) }.map(Self::from)
+    }
+
+    pub(crate) fn has_lost_pages(&self) -> bool {
+        let (entry, watch) = (self.entry(), &Store::of(self.entry()).watch);
+        if !watch.fast_path_check().is_forked() {
+            let _no_cancel = NoCancel::new();
+            // Its answer is about unmaps that have yet to return.
+            let _ = watch.catch_up(Region::new(0, 0));
+        }
+        entry.state.load().is_gone()
     }
 
     /// Retires the entry, and lets go. See [`Arbiter::revoke`](super::Arbiter::revoke).

@@ -1,7 +1,7 @@
 //! The invalidation path. It only marks entries, and leaves them on the GC stack for an ordinary call
 //! or the reaper to deregister.
 //!
-//! Async-signal-safe, all of it.
+//! Async-signal-safe, all of it, if the filter of `invalidate_where` is.
 
 use super::Store;
 use crate::Region;
@@ -33,7 +33,7 @@ impl Store {
         &self,
         region: Region,
         change: Change,
-        affected: impl Fn(Entry<'_>) -> bool,
+        mut affected: impl FnMut(Entry<'_>) -> bool,
     ) {
         let mut dead_bytes = 0usize;
         let guard = self.tree.read();

@@ -11,6 +11,7 @@ pub(crate) mod outcome;
 pub(crate) mod weak;
 
 use std::io;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -20,8 +21,9 @@ use self::outcome::Outcome;
 use crate::doorbell::Doorbell;
 use crate::entry::clock::Clock;
 use crate::entry::hazard::HazardRecords;
+use crate::entry::thread_id::BudgetId;
 use crate::entry::{Entry, EntryPtr, Reference, Registered};
-use crate::monitor::FastPathCheck;
+use crate::monitor::{FastPathCheck, Watch};
 use crate::stats::Counters;
 use crate::sync::Counter;
 use crate::tree::Tree;
@@ -54,6 +56,12 @@ pub(crate) struct Store {
     pub(crate) unpins: CachePadded<Counter>,
     /// How many cached entries in a row have lost their pages before any hit. It may lose counts.
     pub(crate) unused_deaths: CachePadded<Counter>,
+    /// How often the registrar has refused entries that were coalesced. Written under the budget's lock.
+    pub(crate) refused_coalescings: Counter,
+    /// The lowest and the highest address of any device memory that has been registered.
+    pub(crate) device_bounds: [AtomicUsize; 2],
+    /// For holders, who may outlive the cache.
+    pub(crate) watch: Arc<dyn Watch>,
     pub(crate) first_failed_deregistration: OnceLock<Arc<io::Error>>,
     /// Wakes the cache's reaper, if it has one.
     pub(crate) doorbell: CachePadded<Doorbell>,
@@ -67,6 +75,7 @@ impl Store {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
         budget: Arc<dyn Arbiter>,
+        watch: Arc<dyn Watch>,
         member: usize,
         clock: Arc<Clock>,
     ) -> Arc<Self> {
@@ -80,6 +89,9 @@ impl Store {
             (&raw mut (*new).registered_bytes).write(CachePadded::default());
             (&raw mut (*new).unpins).write(CachePadded::default());
             (&raw mut (*new).unused_deaths).write(CachePadded::default());
+            (&raw mut (*new).refused_coalescings).write(Counter::default());
+            (&raw mut (*new).device_bounds).write([usize::MAX, 0].map(AtomicUsize::new));
+            (&raw mut (*new).watch).write(watch);
             (&raw mut (*new).first_failed_deregistration).write(OnceLock::new());
             (&raw mut (*new).doorbell).write(CachePadded::default());
             (&raw mut (*new).backend).write(backend);
@@ -93,6 +105,9 @@ impl Store {
                 registered_bytes: _,
                 unpins: _,
                 unused_deaths: _,
+                refused_coalescings: _,
+                device_bounds: _,
+                watch: _,
                 first_failed_deregistration: _,
                 doorbell: _,
                 backend: _,
@@ -107,6 +122,10 @@ impl Store {
     pub(crate) fn of(entry: Entry<'_>) -> &Self {
         // SAFETY: `Pending::publish` has that promised, and the entry's tree is part of the store.
         unsafe { &*entry.owner().cast::<Self>() }
+    }
+
+    pub(crate) fn budget_id(&self) -> BudgetId {
+        self.hazards.clock.budget_id()
     }
 
     /// Whether the entry was held or remotely accessed just now. Async-signal-safe.

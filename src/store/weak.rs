@@ -23,7 +23,8 @@ pub(crate) struct RemoteAccess(EntryPtr);
 impl WeakEntry {
     /// For a request of host memory. `None` if there is no memory for the tracker.
     pub(crate) fn new(request: &Request<'_>) -> Option<Self> {
-        let tracker = Tracker::new(request.region(), os::page_size())?;
+        let page_size = os::page_size();
+        let tracker = Tracker::new(request.region().whole_pages(page_size)?, page_size)?;
         // The last owner of these addresses may have unmapped them with the event still on its way.
         // The tracker would take that for the loss of the new pages.
         request.watch.await_delayed_reports();

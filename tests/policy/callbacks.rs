@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use pincache::{ErrorKind, Region};
 
 use crate::support::*;
-use crate::{expect_error, os_error, quiet, unlimited};
+use crate::{counting, expect_error, os_error, quiet, unlimited};
 
 #[test]
 fn a_register_that_panics_is_a_failure_and_leaks_no_room() {
@@ -152,5 +152,50 @@ fn a_backends_error_may_release_a_guard_when_it_is_dropped() {
         cache.use_once(memory.buffer(2));
         assert!(!cache.ledger().is_live(2));
         cache.finish();
+    });
+}
+
+#[test]
+fn a_backend_may_use_a_cache_of_another_budget() {
+    isolated(|| {
+        for shares_budget in [false, true] {
+            let (lower, memory) = (counting(unlimited()), Mapping::for_buffers(4));
+            let transport = lower.clone();
+            let backend = Backend::counting()
+                .on_register(move |request| Ok(transport.try_hold(request.region()).map(drop)?));
+            let builder = if shares_budget { quiet().budget(&lower.budget()) } else { unlimited() };
+            let upper = builder.build(backend).unwrap();
+            if shares_budget {
+                expect_error(upper.try_hold(memory.buffer(0)), ErrorKind::Backend, &["deadlock"]);
+                continue;
+            }
+            in_parallel(4, |thread| {
+                for _ in 0..200 {
+                    upper.use_once(memory.buffer(thread));
+                    upper.flush();
+                }
+            });
+            assert_eq!((lower.stats().misses, lower.ledger().live_count()), (4, 4));
+            upper.finish();
+            lower.finish();
+        }
+    });
+}
+
+#[test]
+fn caches_whose_backends_use_each_other_get_an_error_and_no_endless_call() {
+    isolated(|| {
+        let (slots, memory) = ([Slot::default(), Slot::default()], Mapping::new(1));
+        let caches = slots.clone().map(|other| {
+            let backend = Backend::counting().on_register(move |request| {
+                let other = other.lock().unwrap().clone().unwrap();
+                Ok(other.try_hold(request.region()).map(drop)?)
+            });
+            unlimited().build(backend).unwrap()
+        });
+        *slots[0].lock().unwrap() = Some(caches[1].clone());
+        *slots[1].lock().unwrap() = Some(caches[0].clone());
+        expect_error(caches[0].try_hold(memory.all()), ErrorKind::Backend, &["deadlock"]);
+        slots.iter().for_each(|slot| _ = slot.lock().unwrap().take());
     });
 }

@@ -226,3 +226,58 @@ fn threads_that_reuse_addresses_never_get_an_old_key() {
         cache.finish();
     });
 }
+
+#[test]
+fn a_range_across_several_mappings_is_checked_against_each() {
+    for replaced in 0..3 {
+        let device = SimulatedDevice::new();
+        let cache = device.cache(unlimited());
+        let mappings = [0, 1, 2].map(|index| device.allocate(index * MIB, MIB));
+        let tensor = Region::new(mappings[0].end() - 100, MIB + 200);
+        let alone = cache.hold_with(mappings[1], Access::LOCAL_WRITE).handle().serial;
+        let key = cache.warm(tensor);
+        assert_eq!(cache.hold(tensor).region(), Region::new(mappings[0].addr(), 3 * MIB));
+        cache.hold_with(mappings[0], Access::LOCAL_WRITE).handle();
+        assert_eq!(cache.hold_with(mappings[1], Access::LOCAL_WRITE).handle().serial, alone);
+        assert_eq!(cache.use_once(tensor), key, "a miss in one of its mappings cost it its entry");
+        device.allocate(replaced * MIB, MIB);
+        assert_ne!(cache.warm(tensor), key);
+        assert!(!cache.ledger().is_live(key));
+        let past_the_end = Region::new(mappings[2].addr(), MIB + 1);
+        expect_error(cache.try_hold(past_the_end), ErrorKind::InvalidRequest, &["allocation"]);
+        cache.finish();
+    }
+}
+
+#[test]
+fn an_allocation_that_is_refused_or_too_large_is_registered_in_parts_and_evicts_nothing() {
+    for errno in [libc::ENOMEM, libc::EINVAL, 0] {
+        let backend = Backend::counting().on_register(move |request| {
+            if request.region().len() > MIB && errno != 0 { os_error(errno) } else { Ok(()) }
+        });
+        let (device, host) = (SimulatedDevice::new(), Mapping::new(1));
+        let builder = unlimited().max_whole_allocation(if errno == 0 { MIB } else { usize::MAX });
+        let cache = builder.device_memory(device.clone()).build(backend).unwrap();
+        let idle = cache.use_once(host.all());
+        let message = part(device.allocate(0, 8 * MIB), MIB);
+        let key = cache.warm(message);
+        assert!(cache.hold(message).region() == message && cache.ledger().is_live(idle));
+        device.allocate(0, 8 * MIB);
+        assert_ne!(cache.use_once(message), key);
+        cache.finish();
+    }
+}
+
+#[test]
+fn freed_allocations_are_deregistered_with_no_further_request() {
+    for has_reaper in [false, true] {
+        let device = SimulatedDevice::new();
+        let cache = device.cache(unlimited().reaper(has_reaper));
+        let [kept, freed] = [0, 1].map(|index| cache.use_once(device.allocate(index * MIB, MIB)));
+        device.allocations.lock().unwrap().pop();
+        (!has_reaper).then(|| assert_eq!(cache.collect(), 1));
+        eventually("it is deregistered", || !cache.ledger().is_live(freed));
+        assert!(cache.ledger().is_live(kept));
+        cache.finish();
+    }
+}

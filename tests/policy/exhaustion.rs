@@ -136,6 +136,10 @@ fn real_pins_under_a_real_memlock_limit() {
         let figures = ["262144", &pinned, "memlock", "4194304"];
         expect_error(cache.try_hold(buffers[63].all()), ErrorKind::Exhausted, &figures);
         drop(held);
+        let (oversize, idle) = (Mapping::new(MEMLOCK_LIMIT / page_size() + 1), cache.stats().idle);
+        let error =
+            expect_error(cache.try_hold(oversize.all()), ErrorKind::Exhausted, &["never fit"]);
+        assert!(!error.is_transient() && idle.entries > 0 && cache.stats().idle == idle);
         transfer_all(&cache);
         cache.finish();
 

@@ -144,3 +144,23 @@ fn a_soft_limit_of_zero_caches_nothing() {
         cache.ledger().assert_balanced();
     }
 }
+
+#[test]
+fn an_error_tells_full_for_now_from_can_never_fit() {
+    use std::io::ErrorKind::{InvalidInput, OutOfMemory, WouldBlock};
+    let (cache, memory) = (counting(quiet().hard_max_bytes(pages(4))), Mapping::new(8));
+    let _held = cache.hold(memory.span(0, 3));
+    for (region, kind) in [
+        (memory.span(3, 2), WouldBlock),
+        (memory.span(3, 5), OutOfMemory),
+        (memory.span(3, 0), InvalidInput),
+    ] {
+        let error = cache.try_hold(region).unwrap_err();
+        assert_eq!(error.is_transient(), kind == WouldBlock, "{error}");
+        let (message, converted) = (error.to_string(), std::io::Error::from(error));
+        assert_eq!((converted.kind(), converted.to_string()), (kind, message));
+        assert!(converted.downcast::<pincache::Error>().is_ok());
+    }
+    let keyless = crate::unlimited().build(Backend::counting().with_keys(0)).unwrap();
+    assert!(!keyless.try_hold(memory.all()).unwrap_err().is_transient());
+}

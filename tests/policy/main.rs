@@ -14,6 +14,7 @@ mod concurrent_misses;
 mod device_memory;
 mod eviction_order;
 mod exhaustion;
+mod guards;
 mod invalidation;
 mod limits;
 mod merging;

@@ -1,6 +1,6 @@
 //! Joining a request with the entries that it overlaps, within bounds.
 
-use pincache::Access;
+use pincache::{Access, Region};
 
 use crate::support::*;
 use crate::{counting, covers, os_error, quiet, unlimited};
@@ -154,4 +154,81 @@ fn a_merged_range_that_could_not_be_cached_is_not_pinned() {
     let _held = cache.hold(memory.span(0, 5));
     cache.warm(memory.span(4, 3));
     assert_eq!(cache.ledger().books().registered_bytes, pages(5 + 3));
+}
+
+#[test]
+fn chunks_that_meet_in_one_page_are_pinned_once() {
+    let (cache, memory) = (counting(unlimited()), Mapping::new(16 * 64 + 1));
+    let chunk = |index| Region::new(memory.all().addr() + 16 + index * pages(64), pages(64));
+    let _in_flight: Vec<_> = (0..16).map(|index| cache.hold(chunk(index))).collect();
+    assert_eq!(cache.ledger().books().registered_bytes, pages(16 * 65));
+}
+
+/// Uses each piece of an array in turn, and tells how many registrations that took.
+fn pass_over(cache: &TestCache, array: Region, piece: usize, backwards: bool) -> u64 {
+    let (before, count) = (cache.ledger().books().registrations, array.len() / piece);
+    for index in (0..count).map(|index| if backwards { count - 1 - index } else { index }) {
+        cache.use_once(Region::new(array.addr() + index * piece, piece));
+    }
+    cache.ledger().books().registrations - before
+}
+
+#[test]
+fn when_keys_run_short_adjacent_pieces_coalesce_at_amortised_cost() {
+    let memory = Mapping::new(8192);
+    for (piece, backwards) in [(pages(2), false), (pages(2), true), (7000, false)] {
+        for by_registrar in [true, false] {
+            let cache = match by_registrar {
+                true => unlimited().build(Backend::counting().with_keys(32)).unwrap(),
+                false => counting(unlimited().hard_max_regions(32)),
+            };
+            let passes = [(); 3].map(|()| pass_over(&cache, memory.all(), piece, backwards));
+            assert_eq!(passes[2], 0, "{passes:?}");
+            let pinned = cache.ledger().books().registered_bytes / memory.all().len();
+            assert!(pinned <= 16, "each byte was pinned {pinned} times");
+            cache.finish();
+        }
+    }
+}
+
+#[test]
+fn nothing_coalesces_with_keys_to_spare_or_with_merging_off() {
+    let memory = Mapping::new(200);
+    for builder in [unlimited(), unlimited().max_regions(32).merge(false)] {
+        let cache = counting(builder);
+        pass_over(&cache, memory.all(), pages(2), false);
+        assert_eq!(cache.ledger().books().registered_bytes, memory.all().len());
+    }
+}
+
+#[test]
+fn a_registrar_that_refuses_coalesced_entries_is_not_asked_again() {
+    let backend = Backend::counting().on_register(|request| {
+        if request.region().len() > pages(2) { os_error(libc::EINVAL) } else { Ok(()) }
+    });
+    let (cache, memory) = (unlimited().max_regions(32).build(backend).unwrap(), Mapping::new(1000));
+    assert_eq!(pass_over(&cache, memory.all(), pages(2), false), 500);
+    assert_eq!(cache.ledger().calls(), 501);
+}
+
+#[test]
+fn rounding_to_pages_does_not_take_a_request_past_the_devices_limit() {
+    const LIMIT: usize = 4 << 20;
+    let backend = Backend::counting().on_register(|request| {
+        if request.region().len() > LIMIT { os_error(libc::EFAULT) } else { Ok(()) }
+    });
+    let (cache, memory) =
+        (unlimited().build(backend).unwrap(), Mapping::new(LIMIT / page_size() + 1));
+    let buffer = Region::new(memory.all().addr() + 16, LIMIT);
+    let key = cache.warm(buffer);
+    assert_eq!(cache.hold(buffer).region(), buffer);
+    cache.invalidate(memory.span(0, 1));
+    assert_ne!(cache.use_once(buffer), key);
+    let calls = cache.ledger().calls();
+    assert!(cache.try_hold(Region::new(buffer.addr(), LIMIT + 1)).is_err());
+    assert_eq!(
+        cache.ledger().calls(),
+        calls + 1,
+        "a range that is too long itself was tried twice"
+    );
 }

@@ -19,6 +19,7 @@ enum Step {
     Request { pages: Range<usize>, access: Access, mode: Mode, keep: bool },
     Find(Range<usize>, Access),
     Release(prop::sample::Index),
+    Clone(prop::sample::Index),
     Revoke(prop::sample::Index),
     Replace(Range<usize>),
     EvictOne,
@@ -65,6 +66,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         24 => request.prop_map(|(pages, access, mode, keep)| Step::Request { pages, access, mode, keep }),
         4 => (span(), access()).prop_map(|(pages, access)| Step::Find(pages, access)),
         6 => any::<prop::sample::Index>().prop_map(Step::Release),
+        2 => any::<prop::sample::Index>().prop_map(Step::Clone),
         1 => any::<prop::sample::Index>().prop_map(Step::Revoke),
         4 => span().prop_map(Step::Replace),
         1 => prop_oneof![Just(Step::EvictOne), Just(Step::Flush), Just(Step::Collect)],
@@ -75,12 +77,12 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 fn settings() -> impl Strategy<Value = Settings> {
     let limit = prop_oneof![
         4 => Just(Limit::None),
-        1 => (1..8_usize).prop_map(Limit::Regions),
+        1 => (1..12_usize).prop_map(Limit::Regions),
         1 => (1..40_usize).prop_map(Limit::Pages),
         1 => (0..4_usize).prop_map(Limit::IdleRegions),
-        1 => (1..8_usize).prop_map(Limit::HardRegions),
+        1 => (1..12_usize).prop_map(Limit::HardRegions),
         1 => (1..40_usize).prop_map(Limit::HardPages),
-        1 => (1..8_usize).prop_map(Limit::BackendKeys),
+        1 => (1..12_usize).prop_map(Limit::BackendKeys),
     ];
     (prop::bool::weighted(0.8), prop::bool::weighted(0.9), limit)
         .prop_map(|(merge, leave_pinned, limit)| Settings { merge, leave_pinned, limit })
@@ -110,6 +112,10 @@ struct Model {
     held: Vec<Held>,
     /// Keys that no request may get any more: stale, revoked or made for a bypass.
     forbidden: HashSet<u64>,
+    /// Those that are stale or revoked.
+    lost: HashSet<u64>,
+    /// Those of a bypass, if there are no hooks.
+    unwatched: HashSet<u64>,
     /// All the rights that were ever requested for each page.
     requested: [Access; PAGES],
     /// Requests that must be hits, because nothing since could have cost them their entry.
@@ -134,6 +140,8 @@ impl Model {
             memory: Mapping::new(PAGES),
             held: Vec::new(),
             forbidden: HashSet::new(),
+            lost: HashSet::new(),
+            unwatched: HashSet::new(),
             requested: [Access::LOCAL_READ; PAGES],
             promised: Vec::new(),
         };
@@ -160,7 +168,8 @@ impl Model {
                 }
                 assert_eq!(self.ledger.calls(), calls);
             }
-            Step::Release(_) | Step::Revoke(_) if self.held.is_empty() => {}
+            Step::Release(_) | Step::Clone(_) | Step::Revoke(_) if self.held.is_empty() => {}
+            Step::Clone(index) => self.held.push(index.get(&self.held).clone()),
             Step::Release(index) => drop(self.held.swap_remove(index.index(self.held.len()))),
             Step::Revoke(index) => {
                 let held = self.held.swap_remove(index.index(self.held.len()));
@@ -193,7 +202,12 @@ impl Model {
         };
         self.check_answer(&held, region, access);
         let is_new = held.handle().serial > newest;
-        assert!(!is_new || held.region().len() <= 4 * region.len());
+        let may_coalesce = self.ledger.books().peak_keys >= 8
+            && matches!(
+                self.settings.limit,
+                Limit::Regions(_) | Limit::HardRegions(_) | Limit::BackendKeys(_)
+            );
+        assert!(!is_new || may_coalesce || held.region().len() <= 4 * region.len());
         assert!(!is_new || self.settings.merge || held.region() == region);
         match mode {
             Mode::Cached => {
@@ -205,6 +219,9 @@ impl Model {
             Mode::Bypass => {
                 assert!(is_new && held.region() == region && held.access() == access);
                 self.forbidden.insert(held.handle().serial);
+                if self.cache.rung() == pincache::Rung::Userfaultfd {
+                    self.unwatched.insert(held.handle().serial);
+                }
             }
             _ => assert!(is_new),
         }
@@ -224,6 +241,7 @@ impl Model {
 
     fn forbid(&mut self, serial: u64, region: Region) {
         self.forbidden.insert(serial);
+        self.lost.insert(serial);
         self.promised.retain(|&(promised, _)| !covers(region, promised));
     }
 
@@ -271,7 +289,14 @@ impl Model {
     }
 
     fn check_books(&self) {
-        assert!(self.held.iter().all(|held| self.ledger.is_live(held.handle().serial)));
+        for held in &self.held {
+            assert!(self.ledger.is_live(held.handle().serial));
+            let key = held.handle().serial;
+            let has_lost = self.lost.contains(&key);
+            assert!(
+                held.has_lost_pages() == has_lost || (has_lost && self.unwatched.contains(&key))
+            );
+        }
         let live = self.ledger.live();
         for record in &live {
             let first = (record.region.addr() - self.memory.all().addr()) / page_size();

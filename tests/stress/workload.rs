@@ -133,6 +133,7 @@ impl Workload {
         let released = match rng.u8(..16) {
             0 => return drop(held.revoke()),
             1..4 => self.parked.lock().unwrap()[rng.usize(..PARKED_GUARDS)].replace(held),
+            4 => self.parked.lock().unwrap()[rng.usize(..PARKED_GUARDS)].replace(held.clone()),
             _ => Some(held),
         };
         assert!(released.is_none_or(|held| self.cache.ledger().is_live(held.handle().serial)));

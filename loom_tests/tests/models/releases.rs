@@ -143,3 +143,29 @@ fn invalidate_and_collect_end_an_idle_key_although_another_thread_marked_it_firs
         world.finish(0..1);
     });
 }
+
+/// The original is in a slot and its clone is counted, so the rival must see one or the other.
+#[test]
+fn a_clone_keeps_the_key_when_its_original_goes() {
+    let rivals: [fn(&World); 2] = [
+        |world| _ = world.cache.evict_one(),
+        |world| {
+            world.replace(0..1);
+            world.cache.collect();
+        },
+    ];
+    for rival in rivals {
+        check(move || {
+            let world = World::plain();
+            world.warm(0..1);
+            let original = world.hold(0..1);
+            let pass_on = |_: &World| {
+                let clone = original.clone();
+                drop(original);
+                clone
+            };
+            drop(world.race(pass_on, rival));
+            world.finish(0..1);
+        });
+    }
+}

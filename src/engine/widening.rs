@@ -1,0 +1,108 @@
+//! Registering more than a request needs, to make other entries unnecessary. [`super::merge`] decides how
+//! much more.
+
+use super::Engine;
+use super::admission::{Effort, Wanted};
+use super::merge::{coalesce, widen};
+use crate::budget::{BudgetGuard, BudgetState};
+use crate::entry::state::Lifetime;
+use crate::entry::{Descriptor, Reference};
+use crate::{Error, Region};
+
+/// One request pays for pinning all of it again, so it must not take long.
+const LONGEST_COALESCED: usize = 256 << 20;
+
+impl Engine {
+    /// Whether a miss should free keys by joining entries, before any is evicted. A refusal shows that
+    /// the registrar lacks something else than keys.
+    #[inline]
+    pub(super) fn should_coalesce(&self, state: &BudgetState, wanted: Descriptor) -> bool {
+        state.registry.lacks_keys()
+            && self.policy.merge
+            && wanted.identity.is_none()
+            && self.store.refused_coalescings.get() == 0
+    }
+
+    /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
+    #[inline(never)]
+    pub(super) fn register_among(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        wanted: Wanted,
+        neighbours: &[Descriptor],
+    ) -> Result<Reference, Error> {
+        let new = match self.register_merged(budget, wanted, neighbours) {
+            Some(merged) => merged,
+            None => self.register_exact(budget, wanted)?,
+        };
+        if new.entry().state.load().is_cached() {
+            self.retire_subsumed(budget.state(), new.entry());
+        }
+        Ok(new)
+    }
+
+    fn plan(
+        &self,
+        state: &BudgetState,
+        wanted: Descriptor,
+        neighbours: &[Descriptor],
+    ) -> (Descriptor, Effort) {
+        let wide = widen(wanted, neighbours, self.policy.merge);
+        let entries = state.entries(&self.store).filter(|_| self.should_coalesce(state, wanted));
+        let Some(entries) = entries else { return (wide, Effort::TryOnce) };
+        let max_len = LONGEST_COALESCED.min(state.registry.limits.soft.bytes / 4);
+        let region = coalesce(wide.region, max_len, |addr| {
+            entries.find_covering(Region::new(addr, 1), |entry| {
+                let seen = entry.state.load();
+                let is_alike =
+                    seen.is_cached() && !seen.is_device() && entry.access() == wide.access;
+                is_alike.then(|| entry.region())
+            })
+        });
+        (
+            Descriptor { region, ..wide },
+            if region == wide.region { Effort::TryOnce } else { Effort::Replace },
+        )
+    }
+
+    /// Registers more than is wanted, if that pays and can be cached at the first try.
+    ///
+    /// The extra pages are not the caller's, so their owner may be discarding them, which is reported
+    /// *before* they go. A report that comes after the publication finds the new entry. One that
+    /// came before has invalidated a neighbour, or is still under way.
+    fn register_merged(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        wanted: Wanted,
+        neighbours: &[Descriptor],
+    ) -> Option<Reference> {
+        let state = budget.state();
+        let (wide, effort) = self.plan(state, wanted.descriptor, neighbours);
+        if wide == wanted.descriptor {
+            return None;
+        }
+        let new = state.publish(&self.store, wide, Lifetime::Cached).ok()?;
+        let is_justified = state.has_no_readers(&self.store) && {
+            let still_valid = self.survey(state, wanted.descriptor).neighbours;
+            self.plan(state, wanted.descriptor, &still_valid).0 == wide
+        };
+        if !is_justified {
+            state.abandon(new.into());
+            return None;
+        }
+        match self.admit(budget, new, wanted, effort) {
+            Ok(new) if new.entry().state.load().is_cached() => {
+                self.store.counters.merges.bump();
+                return Some(new);
+            }
+            Ok(invalidated) => budget.state().abandon(invalidated),
+            Err(error) => {
+                if effort == Effort::Replace && error.io_error().is_some() {
+                    self.store.refused_coalescings.bump();
+                }
+                budget.drop_unlocked(error);
+            }
+        }
+        None
+    }
+}
