@@ -147,8 +147,10 @@ impl<K: Kernel> MonitorClient<K> {
     /// either. Only the kernel can tell whether that has just happened.
     fn can_vouch_for(&self, active: ActiveMonitors, kind: Kind, pages: Region) -> bool {
         let Observer { kernel, status, pages: map, .. } = self.observer;
-        let is_unshared = || map.all(Fact::Unshared, pages) && map.all(Fact::Hooked, pages);
-        if kind == Kind::SharedAnonymous && !self.cache_shared_mappings && !is_unshared() {
+        if kind == Kind::SharedAnonymous
+            && !self.cache_shared_mappings
+            && !self.observer.is_unshared(pages)
+        {
             false
         } else if active.userfaultfd {
             kernel.counts_events() || map.all(Fact::Hooked, pages)

@@ -29,15 +29,20 @@ impl<K: Kernel> Observer<K> {
         }
     }
 
+    /// Ask once the entry is published. A call that this does not see will find the entry.
+    pub(super) fn is_unshared(&self, pages: Region) -> bool {
+        self.sharings.load(Acquire) & UNDER_WAY == 0
+            && [Fact::Unshared, Fact::Hooked].iter().all(|fact| self.pages.all(*fact, pages))
+    }
+
     /// Comes before a call that may give any shared mapping a second one.
     pub fn begin_sharing(&self) {
         self.sharings.fetch_add(ONE_CALL, AcqRel);
         let Some(_inside) = self.enter_hook() else { return };
         for run in self.pages.runs(Fact::Unshared, Region::EVERYTHING) {
-            // Twice, since another thread that finds no mark goes ahead with its call at once.
+            // In this order, since another thread that finds no mark goes ahead with its call at once.
             self.report_unmapped(run, Change::Possible);
             self.pages.remove(Fact::Unshared, run);
-            self.report_unmapped(run, Change::Possible);
         }
     }
 

@@ -67,6 +67,13 @@ fn stamps(region: Region) -> impl Iterator<Item = (Region, u64)> {
     (0..region.len() / page_size()).map(move |page| (part(region, pages(page), 8), page as u64))
 }
 
+fn assert_stamped(region: Region) {
+    for (word, stamp) in stamps(region) {
+        // SAFETY: the test has mapped it, or else it is to crash.
+        assert_eq!(unsafe { *(word.addr() as *const u64) }, stamp);
+    }
+}
+
 /// Doubles `old` by moving it, and checks that every page has come along.
 fn move_away(old: Region, to: Option<usize>) -> std::io::Result<Region> {
     stamps(old).for_each(|(word, stamp)| fill(word, stamp));
@@ -74,10 +81,7 @@ fn move_away(old: Region, to: Option<usize>) -> std::io::Result<Region> {
     let flags = MREMAP_MAYMOVE | to.map_or(0, |_| MREMAP_FIXED);
     let args = [old.addr(), old.len(), 2 * old.len(), flags as usize, to.unwrap_or(0)];
     let new = Region::new(Route::Wrapper.call(libc::SYS_mremap, &args)?, 2 * old.len());
-    for (word, stamp) in stamps(part(new, 0, old.len())) {
-        // SAFETY: the mapping is there now.
-        assert_eq!(unsafe { *(word.addr() as *const u64) }, stamp);
-    }
+    assert_stamped(part(new, 0, old.len()));
     Ok(new)
 }
 
@@ -107,5 +111,63 @@ fn mappings_that_were_never_watched_are_refused_as_ever() {
             (stage.build(Cache::builder(), Backend::counting()), Mapping::new(4));
         memory.advise(memory.span(2, 2), libc::MADV_DONTDUMP).unwrap();
         assert_eq!(move_away(memory.all(), None).unwrap_err().raw_os_error(), Some(libc::EFAULT));
+    });
+}
+
+/// Two pieces of a mebibyte each, with a page after them that keeps them from growing in place.
+fn two_pieces(cache: &TestCache) -> (Mapping, Region) {
+    let room = Mapping::new(3 * MIB / page_size());
+    let pieces = PARTINGS[1].1(cache, room.all());
+    stamps(pieces).for_each(|(word, stamp)| fill(word, stamp));
+    Route::Inline
+        .map_anonymous(Region::new(pieces.end(), pages(1)), MAP_FIXED | MAP_POPULATE)
+        .unwrap();
+    (room, pieces)
+}
+
+#[test]
+fn it_can_still_move_after_a_move_of_the_same_size_or_the_loss_of_our_descriptor() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let ((_room, old), to) = (two_pieces(&cache), Mapping::new(2 * MIB / page_size()));
+        let args = [
+            old.addr(),
+            old.len(),
+            old.len(),
+            (MREMAP_MAYMOVE | MREMAP_FIXED) as usize,
+            to.all().addr(),
+        ];
+        Route::Wrapper.call(libc::SYS_mremap, &args).unwrap();
+        move_away(to.all(), None).unwrap();
+
+        let (_room, old) = two_pieces(&cache);
+        // SAFETY: only the library has descriptors in this range.
+        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        assert_eq!(cache.rung(), pincache::Rung::Hooks);
+        move_away(old, None).unwrap();
+    });
+}
+
+#[test]
+fn a_move_that_runs_out_of_mappings_loses_no_page() {
+    on_top_rung(|stage| {
+        let limit = process::mapping_limit();
+        if limit > scaled(100_000) {
+            return skip("it would take too long to reach vm.max_map_count");
+        }
+        let cache = stage.build(Cache::builder().reaper(false), Backend::counting());
+        let all: Vec<_> = (0..16).map(|_| two_pieces(&cache)).collect();
+        let filler = Mapping::new(2 * limit);
+        let split = |index| filler.advise(filler.buffer(index), libc::MADV_DONTDUMP).is_ok();
+        let (splits, mut failures) = ((0..limit).take_while(|index| split(*index)).count(), 0);
+        // Each round gives two mappings back.
+        for (round, (_, old)) in all.iter().enumerate() {
+            let args = [old.addr(), old.len(), 2 * old.len(), MREMAP_MAYMOVE as usize];
+            let result = Route::Wrapper.call(libc::SYS_mremap, &args);
+            failures += usize::from(result.is_err());
+            assert_stamped(Region::new(result.unwrap_or(old.addr()), old.len()));
+            filler.advise(filler.buffer(splits - 1 - round), libc::MADV_DODUMP).unwrap();
+        }
+        assert!((1..all.len()).contains(&failures), "{failures}");
     });
 }

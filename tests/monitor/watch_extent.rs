@@ -90,8 +90,7 @@ fn the_whole_watch_that_a_fork_leaves_shrinks_again_and_the_mapping_can_move() {
 #[test]
 fn refills_that_cannot_merge_do_not_use_up_the_mappings() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
-        let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-        let limit: usize = limit.trim().parse().unwrap();
+        let limit = process::mapping_limit();
         if limit > scaled(100_000) {
             return skip("it would take too long to reach vm.max_map_count");
         }

@@ -15,6 +15,10 @@ pub fn mapping_count() -> usize {
     fs::read_to_string("/proc/self/maps").unwrap().lines().count()
 }
 
+pub fn mapping_limit() -> usize {
+    fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap()
+}
+
 pub fn descriptor_count() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count()
 }

@@ -96,6 +96,7 @@ fn read_once(observer: &Observer<Linux>) -> bool {
 fn end_all_watches(observer: &Observer<Linux>) {
     let Observer { kernel: Linux { userfaultfd, .. }, pages, .. } = observer;
     let unwatch_if_ours = |region: Region| {
+        pages.insert(Fact::Parted, region);
         pages.remove(Fact::Watched, region);
         if !region.overlaps(userfaultfd.bell()) {
             let _ = userfaultfd.watch(region).and_then(|_| userfaultfd.unwatch(region));

@@ -30,11 +30,7 @@ impl Kernel for Linux {
     }
 
     fn has_hole(&self, pages: Region) -> bool {
-        // SAFETY: an asynchronous msync only checks that the range is mapped.
-        let checked = unsafe {
-            raw::call(libc::SYS_msync, [pages.addr(), pages.len(), libc::MS_ASYNC as usize])
-        };
-        checked == Err(libc::ENOMEM)
+        has_hole(pages)
     }
 
     fn note_border(&self) -> Option<Room> {
@@ -86,4 +82,11 @@ impl Kernel for Linux {
     fn counts_events(&self) -> bool {
         self.userfaultfd.counts_events.load(Relaxed)
     }
+}
+
+/// Async-signal-safe.
+pub(super) fn has_hole(pages: Region) -> bool {
+    let args = [pages.addr(), pages.len(), libc::MS_ASYNC as usize];
+    // SAFETY: an asynchronous msync only checks that the range is mapped.
+    unsafe { raw::call(libc::SYS_msync, args) == Err(libc::ENOMEM) }
 }

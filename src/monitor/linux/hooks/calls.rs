@@ -218,34 +218,48 @@ impl Hook<'_> {
         let overwritten =
             self.pages(new, new_len).filter(|pages| has(libc::MREMAP_FIXED) && apart(pages));
         let was_parted = whole.is_some_and(|whole| self.may_be_parted(whole));
-        let mut by_pieces = false;
-        let attempt = || {
-            let result = self.call.run();
-            // Asked again, since a miss on a neighbouring buffer may have split the range just now.
-            let can_move = |whole: &Region| {
-                raw::decode(result) == Err(libc::EFAULT)
-                    && (was_parted || self.may_be_parted(*whole))
-                    && !has(libc::MREMAP_DONTUNMAP)
-                    && new_len >= old_len
-                    && !self.process.observer.kernel.has_hole(*whole)
-            };
-            let Some(whole) = whole.filter(can_move) else { return result };
-            by_pieces = true;
-            let (fixed, page_size) = (overwritten.map(Region::addr), self.process.page_size);
-            // SAFETY: it is the program's call, and the rest was checked above.
-            unsafe { piecewise::move_and_grow(whole, self.page_end(new_len), fixed, page_size) }
-                .unwrap_or_else(|errno| -errno as usize)
+        let attempt = || match whole {
+            Some(whole) => self.move_whole(whole, overwritten, was_parted),
+            None => self.call.run(),
         };
         let result = self.unmapping(whole, || self.unmapping(overwritten, attempt));
         if let Ok(start) = raw::decode(result) {
             let may_be_huge = overwritten.is_some() && start.is_multiple_of(HUGE_PAGE);
             self.mapped_other(self.pages(start, new_len), may_be_huge.then_some(HUGE_PAGE));
             self.mapped_other(whole.filter(|_| has(libc::MREMAP_DONTUNMAP)), None);
-            if by_pieces {
+            if was_parted {
                 self.process.observer.pages.insert(Fact::Parted, Region::new(start, new_len));
             }
         }
         result
+    }
+
+    /// Runs an `mremap` that moves `whole`, piece by piece if a watch has made that necessary.
+    fn move_whole(&self, whole: Region, destination: Option<Region>, was_parted: bool) -> usize {
+        let [_, old_len, new_len, flags, ..] = self.call.args;
+        let page_size = self.process.page_size;
+        let plain_flags = libc::MREMAP_MAYMOVE | destination.map_or(0, |_| libc::MREMAP_FIXED);
+        // Asked again, since a miss on a neighbouring buffer may have split the range just now.
+        let may_help = || {
+            (was_parted || self.may_be_parted(whole))
+                && flags as i32 == plain_flags
+                && new_len >= old_len
+                && !self.process.observer.kernel.has_hole(whole)
+        };
+        // SAFETY: it is the program's call, and `may_help` checks the rest.
+        unsafe {
+            // A refused call can leave a fixed destination unmapped, for another thread to take.
+            if destination.is_none() || !(may_help() && piecewise::is_in_pieces(whole, page_size)) {
+                let result = self.call.run();
+                if destination.is_some() || raw::decode(result) != Err(libc::EFAULT) || !may_help()
+                {
+                    return result;
+                }
+            }
+            let fixed = destination.map(Region::addr);
+            piecewise::move_and_grow(whole, self.page_end(new_len), fixed, page_size)
+                .unwrap_or_else(|errno| -errno as usize)
+        }
     }
 
     /// Whether it may be our doing that the kernel takes `pages` for several mappings.

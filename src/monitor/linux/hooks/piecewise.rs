@@ -6,10 +6,13 @@
 //! Async-signal-safe, all of it.
 
 use crate::Region;
+use crate::monitor::linux::system::has_hole;
 use crate::os::raw;
 
 const RESERVATION: usize = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE) as usize;
 const TO_FIXED: usize = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
+/// A move needs this many mappings to spare, at the most, and the kernel wants a few more.
+const SPARE_MAPPINGS: usize = 16;
 
 /// Does what `mremap` would do for one mapping. The error is an `errno`.
 ///
@@ -22,30 +25,72 @@ pub(super) unsafe fn move_and_grow(
     page_size: usize,
 ) -> Result<usize, i32> {
     let rest = Region::new(old.addr(), old.len() - page_size);
-    // SAFETY: each call moves the program's pages between the two places, or is about a reservation of ours.
+    // Once a piece has moved, running out would lose it.
+    check_spare_mappings(page_size)?;
+    let new = Region::new(fixed.map_or_else(|| reserve(0, new_len, 0), Ok)?, new_len);
+    // SAFETY: each call moves the program's pages between the two places, or is about our reservation.
     unsafe {
-        let reserve = |addr, len, flags: i32| {
-            raw::call(libc::SYS_mmap, [addr, len, 0, RESERVATION | flags as usize, usize::MAX])
-        };
-        let new = fixed.map_or_else(|| reserve(0, new_len, 0), Ok)?;
-        let give_up = |len| _ = fixed.is_none().then(|| raw::call(libc::SYS_munmap, [new, len]));
-        // The last page goes first, since growing is what may well fail. The kernel may have unmapped its
-        // destination by then, so that part of the reservation is left alone.
-        let tail = Region::between(new + rest.len(), new + new_len);
+        // The last page goes first, since growing is what may well fail.
+        let tail = Region::between(new.addr() + rest.len(), new.end());
         let grow = [rest.end(), page_size, tail.len(), TO_FIXED, tail.addr()];
-        raw::call(libc::SYS_mremap, grow).inspect_err(|_| give_up(rest.len()))?;
-        let Err(moved) = move_pieces(rest, new, page_size) else { return Ok(new) };
+        if let Err(errno) = raw::call(libc::SYS_mremap, grow) {
+            if fixed.is_none() {
+                // The kernel may have unmapped the tail's place, which may have a new owner by now.
+                let is_whole = !has_hole(new) && !is_in_pieces(new, page_size);
+                let _ = raw::call(
+                    libc::SYS_munmap,
+                    [new.addr(), if is_whole { new_len } else { rest.len() }],
+                );
+            }
+            return Err(errno);
+        }
+        let Err(moved) = move_pieces(rest, new.addr(), page_size) else { return Ok(new.addr()) };
 
-        // The process has run out of mappings. Put back what can be.
-        for (from, to) in [
-            (Region::new(new, moved), old.addr()),
-            (Region::new(tail.addr(), page_size), rest.end()),
-        ] {
+        // Another thread has used up the mappings after all. Put back what can be.
+        let moved = [Region::new(new.addr(), moved), Region::new(tail.addr(), page_size)];
+        for (from, to) in moved.into_iter().zip([old.addr(), rest.end()]) {
             if reserve(to, from.len(), libc::MAP_FIXED_NOREPLACE) == Ok(to) {
                 let _ = move_pieces(from, to, page_size);
             }
         }
         Err(libc::ENOMEM)
+    }
+}
+
+/// Whether all but the last page of `pages` is several mappings.
+///
+/// A range cannot grow into a page that is mapped. But if it is several mappings, the kernel says that first.
+///
+/// # Safety
+/// `pages` has no hole, and stays so.
+pub(super) unsafe fn is_in_pieces(pages: Region, page_size: usize) -> bool {
+    let args = [pages.addr(), pages.len() - page_size, pages.len()];
+    // SAFETY: it fails, by the caller's promise.
+    pages.len() > page_size && unsafe { raw::call(libc::SYS_mremap, args) } == Err(libc::EFAULT)
+}
+
+/// The advice keeps it from merging with the program's own reservations.
+fn reserve(addr: usize, len: usize, placement: i32) -> Result<usize, i32> {
+    let flags = RESERVATION | placement as usize;
+    // SAFETY: a new mapping, which replaces nothing.
+    unsafe {
+        let addr = raw::call(libc::SYS_mmap, [addr, len, 0, flags, usize::MAX])?;
+        let _ = raw::call(libc::SYS_madvise, [addr, len, libc::MADV_DONTDUMP as usize]);
+        Ok(addr)
+    }
+}
+
+fn check_spare_mappings(page_size: usize) -> Result<(), i32> {
+    let len = SPARE_MAPPINGS * page_size;
+    let addr = reserve(0, len, 0)?;
+    // SAFETY: the pages are ours.
+    unsafe {
+        let split = |page| {
+            raw::call(libc::SYS_mprotect, [page, page_size, libc::PROT_READ as usize]).map(drop)
+        };
+        let result = (addr..addr + len).step_by(2 * page_size).try_for_each(split);
+        let _ = raw::call(libc::SYS_munmap, [addr, len]);
+        result
     }
 }
 
@@ -70,21 +115,19 @@ unsafe fn move_pieces(from: Region, to: usize, page_size: usize) -> Result<(), u
 
 /// How much of the start of `pages` lies in one mapping. It leaves the last of several pages out.
 ///
-/// A range cannot grow into a page that is mapped. But if it is several mappings, the kernel says that first.
-///
 /// # Safety
-/// `pages` has no hole, and stays so.
+/// As [`is_in_pieces`].
 unsafe fn first_piece(pages: Region, page_size: usize) -> usize {
-    let is_one_mapping = |len: usize| {
-        // SAFETY: it fails, by the caller's promise.
-        unsafe {
-            raw::call(libc::SYS_mremap, [pages.addr(), len, len + page_size]) != Err(libc::EFAULT)
-        }
-    };
     let (mut fits, mut too_many) = (1, pages.len() / page_size);
     while too_many - fits > 1 {
         let middle = fits.midpoint(too_many);
-        if is_one_mapping(middle * page_size) { fits = middle } else { too_many = middle }
+        // SAFETY: the caller's promise.
+        match unsafe {
+            is_in_pieces(Region::new(pages.addr(), (middle + 1) * page_size), page_size)
+        } {
+            true => too_many = middle,
+            false => fits = middle,
+        }
     }
     fits * page_size
 }
