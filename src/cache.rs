@@ -13,8 +13,8 @@ use crate::monitor::{self, Watch};
 use crate::os::cancel::NoCancel;
 use crate::reaper::Reaper;
 use crate::{
-    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, OwnedRegistration, Region, Registrar,
-    Registration, RegistrationMut, Rung, Stats, os,
+    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, OwnedRegistration, Refused, Region,
+    Registrar, Registration, RegistrationMut, Rung, Stats, os,
 };
 
 /// A cache of the registrations that `R` makes. Clones are the same cache.
@@ -165,7 +165,8 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// As [`register`](Self::register), with a guard that owns the buffer: a `Vec`, a `Box` or `Arc` of a
-    /// slice, a `Bytes`, or whatever else keeps its elements in place when it is moved.
+    /// slice, a `Bytes`, or whatever else keeps its elements in place when it is moved. Spare capacity is not
+    /// registered. As with any slice, it is for the caller not to let a device write to one that is shared.
     ///
     /// # Errors
     /// As [`register`](Self::register), or the elements are inside `buffer` itself. The buffer comes back.
@@ -173,7 +174,7 @@ impl<R: Registrar> Cache<R> {
         &self,
         buffer: B,
         access: Access,
-    ) -> Result<OwnedRegistration<B, R>, (Error, B)> {
+    ) -> Result<OwnedRegistration<B, R>, Refused<B>> {
         let registered = if Region::of(slice::from_ref(&buffer)).overlaps(Region::of(&buffer)) {
             Err(Cause::InlineBuffer.into())
         } else {
@@ -181,7 +182,7 @@ impl<R: Registrar> Cache<R> {
         };
         match registered {
             Ok(registration) => Ok(OwnedRegistration::new(registration, buffer)),
-            Err(error) => Err((error, buffer)),
+            Err(error) => Err(Refused { error, buffer }),
         }
     }
 

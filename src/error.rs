@@ -133,9 +133,9 @@ impl Error {
         }
     }
 
-    /// Whether the same request may succeed once other registrations have been released. False for an
-    /// [`Exhausted`](ErrorKind::Exhausted) request that can never fit, or that fails with nothing else
-    /// registered, and for every other kind.
+    /// Whether releasing other registrations of this budget may let the same request succeed. So try again
+    /// only while some of yours are in flight. False for an [`Exhausted`](ErrorKind::Exhausted) request that
+    /// can never fit, or that fails with nothing else registered, and for every other kind.
     pub fn is_transient(&self) -> bool {
         match *self.0 {
             Cause::Exhausted { never_fits, regions, .. } => !never_fits && regions > 0,
@@ -171,8 +171,9 @@ impl From<Cause> for Error {
     }
 }
 
-/// A [transient](Error::is_transient) error becomes `WouldBlock`. The result keeps the original, for
-/// [`io::Error::downcast`].
+/// A [transient](Error::is_transient) error becomes `WouldBlock`, other exhaustion `OutOfMemory`, a bad
+/// request or setting `InvalidInput`, and a registrar's error keeps its kind. For the `errno`, get the
+/// original back with [`io::Error::downcast`].
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         use io::ErrorKind as Io;

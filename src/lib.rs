@@ -88,7 +88,7 @@ pub use device::{Allocation, DeviceMemory, Memory};
 pub use error::{Error, ErrorKind};
 pub use mode::Mode;
 pub use monitor::{Monitor, Rung};
-pub use owned::OwnedRegistration;
+pub use owned::{OwnedRegistration, Refused};
 pub use region::Region;
 pub use registrar::{RegisterError, Registrar, Request};
 pub use registration::{Registration, RegistrationMut};

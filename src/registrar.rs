@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use crate::entry::Entry;
 use crate::monitor::Watch;
-use crate::{Access, Memory, Region};
+use crate::{Access, Error, ErrorKind, Memory, Region};
 
 /// Registers memory with a device, and deregisters it.
 ///
@@ -19,7 +19,7 @@ use crate::{Access, Memory, Region};
 ///
 /// These methods may use a cache that has another budget. Such a request never waits for other threads, so it
 /// may register what one of them is registering too, or miss the room that one is freeing. A request to a
-/// cache of their own budget fails with [`ErrorKind::Reentrant`](crate::ErrorKind::Reentrant). A panic is
+/// cache of their own budget fails with [`ErrorKind::Reentrant`]. A panic is
 /// caught and counts as a failure.
 pub trait Registrar: Send + Sync + 'static {
     /// What a registration yields, such as a key. One that fits a machine word is stored inline.
@@ -75,6 +75,16 @@ impl From<io::Error> for RegisterError {
     }
 }
 
+/// For a registrar that uses another cache: exhaustion there makes this one evict.
+impl From<Error> for RegisterError {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::Exhausted => Self::Exhausted(error.into()),
+            _ => Self::Failed(error.into()),
+        }
+    }
+}
+
 /// What a [`Registrar`] is asked to register.
 pub struct Request<'a> {
     /// It is pending.
@@ -85,7 +95,7 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     /// The range to pin: whole pages of host memory, or device allocations or a part of them. If whole
-    /// pages were refused, and only they reach a power of two from 1 MiB, it is the caller's own bytes.
+    /// pages were refused as invalid, and only they reach a power of two from 1 MiB, it is the caller's own bytes.
     pub fn region(&self) -> Region {
         self.entry.region()
     }

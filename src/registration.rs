@@ -87,7 +87,9 @@ impl<R: Registrar> Registration<'_, R> {
     /// [invalidated](crate::Cache::invalidate), as far as the cache's [`Rung`](crate::Rung) sees, or
     /// another holder has revoked the registration. The key may then reach other pages than the program does.
     ///
-    /// Only hooks watch a registration that is not shared with other requests, such as a bypass.
+    /// That page need not be one that this holder asked for. And false proves nothing about what is not
+    /// seen: only hooks watch an uncached registration, and a freed device allocation shows only once a
+    /// request, `collect` or the reaper has asked about it.
     pub fn has_lost_pages(&self) -> bool {
         self.hold.has_lost_pages()
     }

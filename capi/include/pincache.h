@@ -94,7 +94,7 @@ typedef struct pincache pincache_t;
 
 // What to register. Only the library fills one in, so later versions may add fields at the end.
 struct pincache_request {
-    // With `len`: whole pages, or device allocations or a part of them. If whole pages were refused, and
+    // With `len`: whole pages, or device allocations or a part of them. If whole pages were refused as invalid, and
     // only they reach a power of two from 1 MiB, it is the caller's own bytes.
     void *addr;
     size_t len;
@@ -307,8 +307,10 @@ int pincache_find(pincache_t *cache, void *addr, size_t len, uint32_t access, pi
 // Takes another hold on the registration of `reg`, even if no new request would get it any more.
 //
 // It takes no lock, and needs a pincache_release() of its own. Gives -EOVERFLOW for a registration
-// that has two million holds.
-int pincache_hold(pincache_t *cache, const pincache_reg_t *reg, pincache_reg_t **another);
+// that has two million holds. In a forked child it succeeds, and like a release has no effect. Since 0.2.0.
+int pincache_hold(pincache_t *cache,
+                  const pincache_reg_t *reg,
+                  pincache_reg_t **another);
 
 // Gives up one hold, from any thread. It may run the deregister callback.
 void pincache_release(pincache_t *cache, pincache_reg_t *reg);
@@ -326,7 +328,10 @@ size_t pincache_reg_len(const pincache_reg_t *reg);
 uint32_t pincache_reg_access(const pincache_reg_t *reg);
 
 // 1 if a page of the registered range has been unmapped, discarded or invalidated, as far as the
-// monitor sees, or another holder has revoked the registration. Otherwise 0.
+// monitor sees, or another holder has revoked the registration. Otherwise 0. Since 0.2.0.
+//
+// That page need not be one that this holder asked for. A freed device allocation shows only once a
+// request, pincache_collect() or the reaper has asked about it.
 uint32_t pincache_reg_has_lost_pages(const pincache_reg_t *reg);
 
 // Releases the hold `reg`, and retires its registration so that no later request gets it.
@@ -391,8 +396,8 @@ int pincache_list_settings(pincache_setting_fn visit,
 // pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
 const char *pincache_last_error(void);
 
-// 1 if the latest call that failed on this thread was a request that may succeed once other holds have
-// been released. 0 if it can never fit, and for any other failure.
+// 1 if the latest call that failed on this thread was a request that may succeed once other holds of its
+// budget have been released. 0 if it can never fit or there are none, and for any other failure. Since 0.2.0.
 uint32_t pincache_last_error_is_transient(void);
 
 #ifdef __cplusplus

@@ -11,7 +11,7 @@ use crate::device::kind_and_device;
 /// What to register. Only the library fills one in, so later versions may add fields at the end.
 #[repr(C)]
 pub struct pincache_request {
-    /// With `len`: whole pages, or device allocations or a part of them. If whole pages were refused, and
+    /// With `len`: whole pages, or device allocations or a part of them. If whole pages were refused as invalid, and
     /// only they reach a power of two from 1 MiB, it is the caller's own bytes.
     pub addr: *mut c_void,
     pub len: usize,

@@ -20,8 +20,8 @@ pub extern "C" fn pincache_last_error() -> *const c_char {
     message::get()
 }
 
-/// 1 if the latest call that failed on this thread was a request that may succeed once other holds have
-/// been released. 0 if it can never fit, and for any other failure.
+/// 1 if the latest call that failed on this thread was a request that may succeed once other holds of its
+/// budget have been released. 0 if it can never fit or there are none, and for any other failure. Since 0.2.0.
 #[unsafe(no_mangle)]
 pub extern "C" fn pincache_last_error_is_transient() -> u32 {
     IS_TRANSIENT.get().into()

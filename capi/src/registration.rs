@@ -117,7 +117,7 @@ pub unsafe extern "C" fn pincache_find(
 /// Takes another hold on the registration of `reg`, even if no new request would get it any more.
 ///
 /// It takes no lock, and needs a pincache_release() of its own. Gives -EOVERFLOW for a registration
-/// that has two million holds.
+/// that has two million holds. In a forked child it succeeds, and like a release has no effect. Since 0.2.0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_hold(
     cache: *mut pincache_t,
@@ -180,7 +180,10 @@ pub unsafe extern "C" fn pincache_reg_access(reg: *const pincache_reg_t) -> u32 
 }
 
 /// 1 if a page of the registered range has been unmapped, discarded or invalidated, as far as the
-/// monitor sees, or another holder has revoked the registration. Otherwise 0.
+/// monitor sees, or another holder has revoked the registration. Otherwise 0. Since 0.2.0.
+///
+/// That page need not be one that this holder asked for. A freed device allocation shows only once a
+/// request, pincache_collect() or the reaper has asked about it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_reg_has_lost_pages(reg: *const pincache_reg_t) -> u32 {
     // SAFETY: the header's rules.

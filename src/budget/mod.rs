@@ -5,7 +5,7 @@
 //!
 //! | It takes | The lock | User code |
 //! |---|---|---|
-//! | a [`BudgetState`] or its [`Registry`](registry::Registry) | stays held | never runs |
+//! | a [`BudgetState`] or its [`Registry`] | stays held | never runs |
 //! | a [`BudgetGuard`] | may be dropped and taken again | may run meanwhile |
 //!
 //! Entries that are found under the lock borrow from the state, and the state borrows from the guard.
@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub(crate) use guard::{BudgetGuard, BudgetShared};
 pub(crate) use limits::{Amount, Limits};
+pub(crate) use registry::Registry;
 pub(crate) use retry::RetryState;
 pub(crate) use state::BudgetState;
 

@@ -26,12 +26,14 @@ pub(crate) struct Registry {
     lru: Lru,
     /// All that is registered or being registered, dead entries included.
     pub(crate) pinned: Amount,
+    /// How often that has been added to.
+    pub(super) charges: u64,
     /// Condemned since the lock was taken, and the room that they will free.
     condemned: Batch,
     condemned_amount: Amount,
     /// How many entries have ever been listed there.
     pub(super) condemnations: u64,
-    /// How many regions were pinned when a registrar last seemed to be out of keys.
+    /// How many regions were pinned when a registrar last seemed to be out of keys, unless there have been more since.
     pub(super) keys: usize,
     /// How many deregistrations have ended.
     pub(crate) deregistrations: u64,
@@ -50,6 +52,7 @@ impl Registry {
             pinned: Amount::default(),
             condemned: Batch::default(),
             condemned_amount: Amount::default(),
+            charges: 0,
             condemnations: 0,
             keys: usize::MAX,
             deregistrations: 0,
@@ -81,6 +84,9 @@ impl Registry {
         let Store { registered_bytes, counters, .. } = self.store_of(entry);
         registered_bytes.set(registered_bytes.get().wrapping_add(entry.region().len() as u64));
         counters.peak_bytes.set(counters.peak_bytes.get().max(registered_bytes.get()));
+        if self.pinned.regions > self.keys {
+            self.keys = usize::MAX;
+        }
         // Under a bound on idle entries, an entry joins the LRU only when it is released.
         let into_lru = self.limits.idle_regions == usize::MAX;
         // SAFETY: the caller's promise, and the lock.
@@ -263,7 +269,8 @@ impl Registry {
 
     /// Whether one more region would cost an eviction for its number, and not for its size.
     pub(crate) fn lacks_keys(&self) -> bool {
-        self.pinned.regions >= self.keys.min(self.limits.soft.regions).max(FEWEST_KEYS_TO_LACK)
+        (FEWEST_KEYS_TO_LACK..=self.pinned.regions)
+            .contains(&self.keys.min(self.limits.soft.regions))
     }
 
     /// What is pinned once the listed entries have gone.

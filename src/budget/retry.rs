@@ -64,7 +64,9 @@ impl BudgetGuard<'_> {
         let fits =
             cost.fits(self.state().registry.pinned, limit) || self.make_room(cost, limit, retry);
         if fits {
-            self.state().registry.pinned += cost;
+            let registry = &mut self.state().registry;
+            registry.pinned += cost;
+            registry.charges += 1;
         }
         fits
     }
@@ -75,7 +77,14 @@ impl BudgetGuard<'_> {
             return false;
         }
         while !cost.fits(self.state().registry.pinned, limit) {
-            while !cost.fits(self.state().registry.staying(), limit) && self.step_towards_room() {}
+            let mut charges = self.state().registry.charges;
+            while !cost.fits(self.state().registry.staying(), limit) && self.step_towards_room() {
+                // Other requests have taken room during a pause.
+                if charges != self.state().registry.charges {
+                    self.count_round(retry);
+                    charges = self.state().registry.charges;
+                }
+            }
             // A pause may have deregistered enough already.
             if !cost.fits(self.state().registry.pinned, limit) && !self.let_room_come_free(retry) {
                 return false;

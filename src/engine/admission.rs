@@ -7,7 +7,7 @@
 use std::io;
 
 use super::Engine;
-use crate::budget::{Amount, BudgetGuard, BudgetState, RetryState};
+use crate::budget::{Amount, BudgetGuard, BudgetState, Registry, RetryState};
 use crate::entry::state::Lifetime;
 use crate::entry::{Descriptor, Entry, Pending, Reference};
 use crate::error::{Cause, Shortage};
@@ -32,7 +32,7 @@ pub(super) enum Effort {
     Insist,
     /// The caller has a smaller registration to fall back on, so give up at the first obstacle.
     TryOnce,
-    /// As `TryOnce`, and first gives back the keys of the entries that it makes unnecessary.
+    /// As `TryOnce`, and first gives back the keys of the idle entries that it makes unnecessary.
     Replace,
 }
 
@@ -75,7 +75,7 @@ impl Engine {
             Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
         };
         if effort == Effort::Replace {
-            self.retire_subsumed(budget.state(), new.entry());
+            self.for_each_subsumed(budget.state(), new.entry(), Registry::try_evict);
         }
         let cost = Amount::of(new.entry());
         if !budget.charge_within_soft_limits(cost, retry) {
@@ -120,13 +120,18 @@ impl Engine {
         }
     }
 
-    /// Retires the other cached entries that `new` serves all the requests of.
-    pub(super) fn retire_subsumed(&self, state: &mut BudgetState, new: Entry<'_>) {
+    /// Applies `step` to the other cached entries that `new` serves all the requests of.
+    pub(super) fn for_each_subsumed(
+        &self,
+        state: &mut BudgetState,
+        new: Entry<'_>,
+        step: impl Fn(&mut Registry, Entry<'_>) -> bool,
+    ) {
         let descriptor = new.descriptor(new.state.load());
         state.for_each_overlapping(&self.store, descriptor.region, |registry, old| {
             let its = old.state.load();
             if old != new && its.is_cached() && descriptor.serves(old.descriptor(its)) {
-                registry.retire(old);
+                step(registry, old);
             }
         });
     }
@@ -150,11 +155,13 @@ impl Engine {
     }
 }
 
-/// Only after the refusal, since not every registrar is charged to the memlock limit.
+/// Only after the refusal, and if the process has any pins, since not every registrar is charged to the
+/// memlock limit.
 #[cold]
 fn never_fits(error: &RegisterError, cost: Amount) -> bool {
     matches!(error, RegisterError::Exhausted(error) if error.kind() == io::ErrorKind::OutOfMemory)
         && os::exceeds_memlock_limit(cost.bytes)
+        && os::has_pinned_pages()
 }
 
 #[cold]

@@ -10,7 +10,7 @@ use crate::entry::{Candidate, Descriptor, Entry, Reference};
 use crate::error::Cause;
 use crate::os::exit;
 use crate::store::hold::Hold;
-use crate::{Access, Error, ErrorKind, Mode, Region};
+use crate::{Access, Error, Mode, Region};
 
 /// After this many entries in a row have died without a hit, a new mapping's first request is not cached.
 /// A wrong guess ends that and costs two hits at most, which is less than one in a hundred requests.
@@ -131,7 +131,10 @@ impl Engine {
             }
             if found.serves(wanted) && (seen.is_usable() || survey.cover.is_none()) {
                 survey.cover = Some((entry, seen));
-            } else if seen.is_cached() && survey.neighbours.try_reserve(1).is_ok() {
+            } else if seen.is_cached()
+                && (seen.is_device() || self.is_whole_pages(found.region))
+                && survey.neighbours.try_reserve(1).is_ok()
+            {
                 survey.neighbours.push(found);
             }
         });
@@ -154,13 +157,22 @@ impl Engine {
         let is_optional = wanted.least.is_some() && wanted.descriptor.identity.is_some();
         let effort = if is_optional { Effort::TryOnce } else { Effort::Insist };
         match (attempt(budget, wanted.descriptor.region, effort), wanted.least) {
-            (Err(error), Some(least)) if is_optional || error.kind() == ErrorKind::Backend => {
+            (Err(error), Some(least)) if is_optional || may_be_too_long(&error) => {
                 budget.drop_unlocked(error);
                 attempt(budget, least, Effort::Insist)
             }
             (result, _) => result,
         }
     }
+}
+
+/// What drivers say of a range that is too long. io_uring says `EFAULT`.
+fn may_be_too_long(error: &Error) -> bool {
+    use libc::{E2BIG, EFAULT, EFBIG, EINVAL, EMSGSIZE, EOVERFLOW, ERANGE};
+    matches!(
+        error.raw_os_error(),
+        Some(E2BIG | EFAULT | EFBIG | EINVAL | EMSGSIZE | EOVERFLOW | ERANGE)
+    ) || error.io_error().is_some_and(|error| error.kind() == std::io::ErrorKind::InvalidInput)
 }
 
 /// Whether rounding `asked` up to `pages` may have taken it past the most that a device registers at once.

@@ -4,23 +4,26 @@
 use super::Engine;
 use super::admission::{Effort, Wanted};
 use super::merge::{coalesce, widen};
-use crate::budget::{BudgetGuard, BudgetState};
+use crate::budget::{BudgetGuard, BudgetState, Registry};
 use crate::entry::state::Lifetime;
 use crate::entry::{Descriptor, Reference};
 use crate::{Error, Region};
 
 /// One request pays for pinning all of it again, so it must not take long.
 const LONGEST_COALESCED: usize = 256 << 20;
+/// After a refusal, the next attempt waits until the misses have grown by this factor.
+const BACKOFF: u64 = 4;
 
 impl Engine {
-    /// Whether a miss should free keys by joining entries, before any is evicted. A refusal shows that
-    /// the registrar lacks something else than keys.
+    /// Whether a miss should free keys by joining entries, before any is evicted. Not with remote
+    /// rights, where revoking one buffer's key would wait for the holders of all the others.
     #[inline]
     pub(super) fn should_coalesce(&self, state: &BudgetState, wanted: Descriptor) -> bool {
         state.registry.lacks_keys()
             && self.policy.merge
             && wanted.identity.is_none()
-            && self.store.refused_coalescings.get() == 0
+            && !wanted.access.is_remote()
+            && self.store.counters.misses.get() >= self.store.next_coalescing.get()
     }
 
     /// Takes in the neighbours that it can, and drops those that the new entry makes unnecessary.
@@ -36,9 +39,14 @@ impl Engine {
             None => self.register_exact(budget, wanted)?,
         };
         if new.entry().state.load().is_cached() {
-            self.retire_subsumed(budget.state(), new.entry());
+            self.for_each_subsumed(budget.state(), new.entry(), Registry::retire);
         }
         Ok(new)
+    }
+
+    /// Any other host entry is as long as the registrar allows, and is never merged.
+    pub(super) fn is_whole_pages(&self, region: Region) -> bool {
+        (region.addr() | region.len()) & (self.policy.page_size - 1) == 0
     }
 
     fn plan(
@@ -48,7 +56,7 @@ impl Engine {
         neighbours: &[Descriptor],
     ) -> (Descriptor, Effort) {
         let wide = widen(wanted, neighbours, self.policy.merge);
-        let entries = state.entries(&self.store).filter(|_| self.should_coalesce(state, wanted));
+        let entries = state.entries(&self.store).filter(|_| self.should_coalesce(state, wide));
         let Some(entries) = entries else { return (wide, Effort::TryOnce) };
         let max_len = LONGEST_COALESCED.min(state.registry.limits.soft.bytes / 4);
         let region = coalesce(wide.region, max_len, |addr| {
@@ -56,7 +64,7 @@ impl Engine {
                 let seen = entry.state.load();
                 let is_alike =
                     seen.is_cached() && !seen.is_device() && entry.access() == wide.access;
-                is_alike.then(|| entry.region())
+                Some(entry.region()).filter(|region| is_alike && self.is_whole_pages(*region))
             })
         });
         (
@@ -98,7 +106,8 @@ impl Engine {
             Ok(invalidated) => budget.state().abandon(invalidated),
             Err(error) => {
                 if effort == Effort::Replace && error.io_error().is_some() {
-                    self.store.refused_coalescings.bump();
+                    // The registrar may lack something else than keys.
+                    self.store.next_coalescing.set(self.store.counters.misses.get() * BACKOFF);
                 }
                 budget.drop_unlocked(error);
             }

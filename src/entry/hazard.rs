@@ -228,7 +228,10 @@ impl HazardRecords {
     /// Whether the entry had a reference in `seen`, or a slot of `groups` has it now. That may be a
     /// hit that is about to be refused, so nothing may be refused on this alone.
     pub(crate) fn is_held(&self, entry: Entry<'_>, seen: Snapshot, groups: Groups) -> bool {
-        seen.references() > 0 || self.slots_holding(entry, seen, groups).next().is_some()
+        seen.references() > 0
+            || self.slots_holding(entry, seen, groups).next().is_some()
+            // A holder may have been cloned, and have left its slot, since `seen`.
+            || entry.state.load().references() > 0
     }
 
     pub(crate) fn total(&self, lookup: Lookup) -> u64 {

@@ -79,6 +79,13 @@ pub(crate) fn exceeds_memlock_limit(bytes: usize) -> bool {
     memlock_limit().is_some_and(|limit| bytes > limit) && !exempt_from_memlock()
 }
 
+/// Whether anything is charged to the memlock limit.
+pub(crate) fn has_pinned_pages() -> bool {
+    ["VmPin:", "VmLck:"]
+        .iter()
+        .any(|name| field("/proc/self/status", name).is_some_and(|kib| kib != "0"))
+}
+
 pub(crate) fn memlock_limit_text() -> String {
     memlock_limit().map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"))
 }

@@ -21,8 +21,14 @@ impl<T> Syntax<T> {
     pub(super) fn read(&self, name: &str, value: &str) -> Result<T, String> {
         // Quotes survive in files of variables that no shell reads.
         let text = value.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
-        (self.parse)(&text)
-            .ok_or_else(|| format!("bad value {value:?} for {name}: expected {}", self.forms))
+        (self.parse)(&text).ok_or_else(|| {
+            let has_separator = text.rsplit_once([',', '.', ' ']).is_some_and(|(_, last)| {
+                last.len() == 3 && last.bytes().all(|byte| byte.is_ascii_digit())
+            });
+            let hint =
+                if has_separator { "; a separator has two readings, so leave it out" } else { "" };
+            format!("bad value {value:?} for {name}: expected {}{hint}", self.forms)
+        })
     }
 }
 

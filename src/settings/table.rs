@@ -49,7 +49,7 @@ settings! {
 
     /// Turn it off for a registrar that must not be called from another thread.
     reaper(on: bool) in Cache, SWITCH, "on",
-        "Have a thread deregister dead entries when no call does. It sleeps while there are none.";
+        "Have a thread deregister dead entries when no call does. It sleeps while there are none, and no device memory is cached.";
 
     print_stats(on: bool) in Cache, SWITCH, "off",
         "Print the statistics on stderr when the cache closes.";

@@ -56,8 +56,8 @@ pub(crate) struct Store {
     pub(crate) unpins: CachePadded<Counter>,
     /// How many cached entries in a row have lost their pages before any hit. It may lose counts.
     pub(crate) unused_deaths: CachePadded<Counter>,
-    /// How often the registrar has refused entries that were coalesced. Written under the budget's lock.
-    pub(crate) refused_coalescings: Counter,
+    /// The count of misses from which entries may be coalesced. Written under the budget's lock.
+    pub(crate) next_coalescing: Counter,
     /// The lowest and the highest address of any device memory that has been registered.
     pub(crate) device_bounds: [AtomicUsize; 2],
     /// For holders, who may outlive the cache.
@@ -89,7 +89,7 @@ impl Store {
             (&raw mut (*new).registered_bytes).write(CachePadded::default());
             (&raw mut (*new).unpins).write(CachePadded::default());
             (&raw mut (*new).unused_deaths).write(CachePadded::default());
-            (&raw mut (*new).refused_coalescings).write(Counter::default());
+            (&raw mut (*new).next_coalescing).write(Counter::default());
             (&raw mut (*new).device_bounds).write([usize::MAX, 0].map(AtomicUsize::new));
             (&raw mut (*new).watch).write(watch);
             (&raw mut (*new).first_failed_deregistration).write(OnceLock::new());
@@ -105,7 +105,7 @@ impl Store {
                 registered_bytes: _,
                 unpins: _,
                 unused_deaths: _,
-                refused_coalescings: _,
+                next_coalescing: _,
                 device_bounds: _,
                 watch: _,
                 first_failed_deregistration: _,

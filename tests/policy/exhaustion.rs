@@ -143,6 +143,12 @@ fn real_pins_under_a_real_memlock_limit() {
         transfer_all(&cache);
         cache.finish();
 
+        // A registrar that is not charged to the limit may need only a key.
+        let cache = crate::unlimited().build(Backend::counting().with_keys(1)).unwrap();
+        cache.use_once(buffers[0].all());
+        eventually("the kernel has unpinned everything", || cache.try_hold(oversize.all()).is_ok());
+        cache.finish();
+
         // The default `max_bytes` leaves some of the limit to the rest of the program.
         let builder = Cache::builder().monitor(Monitor::External);
         let cache = builder.build(Backend::counting()).unwrap();

@@ -79,9 +79,11 @@ fn a_buffer_that_cannot_be_owned_is_not_lost() {
     }
 
     let cache = counting(unlimited());
-    let (error, Inline(bytes)) =
-        cache.register_owned(Inline([5; 64]), Access::LOCAL_READ).unwrap_err();
-    assert_eq!((error.kind(), bytes), (ErrorKind::InvalidRequest, [5; 64]));
-    let (error, buffer) = cache.register_owned(vec![5], Access::REMOTE_READ).unwrap_err();
-    assert_eq!((error.kind(), buffer), (ErrorKind::InvalidRequest, vec![5]));
+    let refused = cache.register_owned(Inline([5; 64]), Access::LOCAL_READ).unwrap_err();
+    assert_eq!(
+        (refused.error().kind(), refused.into_inner().0),
+        (ErrorKind::InvalidRequest, [5; 64])
+    );
+    let refused = cache.register_owned(vec![5; 1000], Access::REMOTE_READ).unwrap_err();
+    assert!(format!("{refused:?}").len() < 200 && refused.into_inner() == [5; 1000]);
 }

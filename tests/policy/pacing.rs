@@ -1,8 +1,9 @@
 //! No request pays without bound for the work of others.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use crate::support::*;
 use crate::{counting, unlimited};
@@ -72,4 +73,25 @@ fn an_eviction_after_every_entry_was_used_again_still_finds_one() {
     }
     (20_000..20_100).for_each(|index| _ = cache.warm(memory.buffer(index)));
     assert_eq!((cache.stats().evictions, cache.ledger().live_count()), (100, 20_000));
+}
+
+#[test]
+fn a_large_request_is_not_starved_by_small_ones_that_take_its_room() {
+    let backend = Backend::counting().on_deregister(|| {
+        thread::sleep(Duration::from_micros(20));
+        Ok(())
+    });
+    let cache = unlimited().max_bytes(pages(1024)).build(backend).unwrap();
+    let (small, large, is_served) =
+        (Mapping::for_buffers(30_000), Mapping::new(768), AtomicBool::new(false));
+    (0..1024).for_each(|index| _ = cache.use_once(small.buffer(index)));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            cache.use_once(large.all());
+            is_served.store(true, SeqCst);
+        });
+        eventually("it begins", || cache.stats().evictions > 0);
+        let mut misses = (1024..30_000).inspect(|index| _ = cache.use_once(small.buffer(*index)));
+        assert!(misses.any(|_| is_served.load(SeqCst)), "it waited for all of them");
+    });
 }

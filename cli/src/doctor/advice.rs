@@ -36,9 +36,17 @@ pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
         ));
     }
     let beside_patcher = !report.peers.patched_functions.is_empty();
-    advice.extend(monitor(rung, chosen != Monitor::Auto).map(|advice| {
-        String::from(if beside_patcher && advice == ALLOW_HOOKS { STOP_PATCHER } else { advice })
-    }));
+    advice.extend(
+        monitor(rung, chosen != Monitor::Auto).filter(|_| chosen != Monitor::Unwatched).map(
+            |advice| {
+                String::from(if beside_patcher && advice == ALLOW_HOOKS {
+                    STOP_PATCHER
+                } else {
+                    advice
+                })
+            },
+        ),
+    );
 
     let with_verdict =
         |verdict| report.replacements.iter().filter(move |row| row.verdict == verdict);

@@ -27,7 +27,7 @@ use crate::{describe, settings};
 
 #[derive(Args)]
 pub struct Options {
-    /// The monitor to examine: auto, hooks, userfaultfd or external [default: PINCACHE_MONITOR, or auto]
+    /// The monitor to examine: auto, or the name of a rung [default: PINCACHE_MONITOR, or auto]
     #[arg(short, long)]
     monitor: Option<Monitor>,
 }
@@ -63,7 +63,8 @@ pub fn run(options: &Options) -> Result<Report> {
         advice: Vec::new(),
     };
     report.advice = variables::advice()?;
-    if let Some(monitor) = from_variable.filter(|&monitor| monitor != Monitor::Auto)
+    if let Some(monitor) = from_variable
+        .filter(|&monitor| !matches!(monitor, Monitor::Auto | Monitor::HooksAndUserfaultfd))
         && settings::defaults().build(NoPins)?.rung() == Rung::HooksAndUserfaultfd
     {
         report.advice.push(advice::monitor_variable(monitor));

@@ -92,11 +92,14 @@ fn a_lower_rung_is_put_down_to_the_variable() {
     if skipped_without(&[Userfaultfd]) {
         return;
     }
-    for monitor in ["hooks", "userfaultfd", "external"] {
+    for monitor in ["hooks", "userfaultfd", "external", "none"] {
         let advice = doctor().env("PINCACHE_MONITOR", monitor).report(0)["advice"].to_string();
         assert_mentions(&advice, &[&format!("PINCACHE_MONITOR={monitor} gives up")]);
         assert!(!advice.contains("Allow") && !advice.contains("Let libc"), "{advice}");
     }
+    let advice =
+        doctor().env("PINCACHE_MONITOR", "hooks+userfaultfd").report(0)["advice"].to_string();
+    assert!(!advice.contains("gives up"), "{advice}");
 }
 
 #[test]

@@ -149,3 +149,21 @@ fn a_refused_access_keeps_no_cache_busy() {
         assert!(closer.join().unwrap() || granted, "a refused access counted as a use");
     });
 }
+
+/// The hold moves from a slot to the count while the access looks for it.
+#[test]
+fn a_key_that_passes_to_a_clone_refuses_no_access() {
+    check(|| {
+        let world = in_software(World::plain());
+        world.touch(0..2);
+        let original = world.hold(0..2);
+        world.replace(1..2);
+        let pass_on = |_: &World| {
+            let clone = original.clone();
+            drop(original);
+            clone
+        };
+        drop(world.race(pass_on, |world| assert!(access(world, 0), "a held key was refused")));
+        world.finish(0..2);
+    });
+}
