@@ -76,7 +76,7 @@ impl BudgetShared {
             inner: Some(self.lock_inner()),
             steps: 0,
             caller: Caller::Program,
-            deferred_drops: None,
+            deferred_drops: Vec::new(),
             _no_cancel: NoCancel::new(),
         })
     }
@@ -142,7 +142,7 @@ pub(crate) struct BudgetGuard<'a> {
     steps: usize,
     caller: Caller,
     /// Values whose destructors are user code. This thread drops them once it has let go for good.
-    deferred_drops: Option<Vec<Box<dyn Send>>>,
+    deferred_drops: Vec<Box<dyn Send>>,
     /// Last, so that it also covers those destructors.
     _no_cancel: NoCancel,
 }
@@ -209,7 +209,7 @@ impl<'a> BudgetGuard<'a> {
 
     /// Drops `value` when the guard goes, and so outside the lock.
     pub(crate) fn drop_unlocked(&mut self, value: impl Send + 'static) {
-        self.deferred_drops.get_or_insert_default().push(Box::new(value));
+        self.deferred_drops.push(Box::new(value));
     }
 
     /// Deregisters all that this thread has condemned.
@@ -327,9 +327,8 @@ impl Drop for BudgetGuard<'_> {
             self.deregister_pending();
             drop(self.prepare_to_unlock());
         }
-        match self.deferred_drops.take() {
-            Some(values) if self.caller != Caller::Program => exit::drop_unless_exiting(values),
-            values => drop(values),
+        if self.caller != Caller::Program && !self.deferred_drops.is_empty() {
+            exit::drop_unless_exiting(mem::take(&mut self.deferred_drops));
         }
     }
 }

@@ -36,7 +36,7 @@ impl BudgetGuard<'_> {
     }
 
     /// Deregisters only the dead entries that overlap `region`, and leaves the others to the reaper.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn collect_overlapping(&mut self, store: &Store, region: Region) {
         if self.state().find_garbage(store) {
             self.collect_in(store, region);

@@ -6,7 +6,7 @@ use super::admission::{Effort, Wanted};
 use crate::budget::{BudgetGuard, BudgetState};
 use crate::entry::hazard::Lookup;
 use crate::entry::state::{Lifetime, Snapshot};
-use crate::entry::{Candidate, Descriptor, Entry, Reference};
+use crate::entry::{Candidate, Descriptor, EntryPtr, Reference};
 use crate::error::Cause;
 use crate::os::exit;
 use crate::store::hold::Hold;
@@ -18,11 +18,13 @@ const THROWAWAY_STREAK: u64 = 200;
 
 /// What the tree has around a request.
 #[derive(Default)]
-pub(super) struct Survey<'s> {
+pub(super) struct Survey {
     /// An entry that serves the request, or will once the registrar has answered.
-    cover: Option<(Entry<'s>, Snapshot)>,
+    cover: Option<(EntryPtr, Snapshot)>,
     /// Cached entries that only overlap it, or as many as there is memory for.
     pub(super) neighbours: Vec<Descriptor>,
+    /// Keys are short, and some entry ends or begins where the request begins or ends.
+    may_coalesce: bool,
 }
 
 impl Engine {
@@ -54,13 +56,12 @@ impl Engine {
         let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
         budget.spare_mappings();
         self.prepare(budget, descriptor.region)?;
-        let mut neighbours = Vec::new();
+        let mut survey = Survey::default();
         if mode == Mode::Cached && lifetime != Lifetime::Private {
-            let survey = self.survey(budget.state(), descriptor);
-            neighbours = survey.neighbours;
+            survey = self.survey(budget.state(), descriptor);
             if let Some((cover, seen)) = survey.cover {
                 // SAFETY: the engine keeps the tree.
-                let cover = unsafe { cover.ptr().candidate() };
+                let cover = unsafe { cover.candidate() };
                 if let Some(hold) = await_registration(budget, cover, seen, descriptor) {
                     self.count(Lookup::Hit);
                     return Ok(hold);
@@ -68,16 +69,16 @@ impl Engine {
                 // From here on other threads' entries are ignored. If the range cannot be registered,
                 // sharing again would have this request wait for each waiter's failure in turn.
                 self.prepare(budget, descriptor.region)?;
-                neighbours = self.survey(budget.state(), descriptor).neighbours;
+                survey = self.survey(budget.state(), descriptor);
             }
         }
 
         self.store.counters.misses.bump();
         let number = self.store.counters.misses.get();
         let new = if lifetime == Lifetime::Cached
-            && (!neighbours.is_empty() || self.should_coalesce(budget.state(), descriptor))
+            && (!survey.neighbours.is_empty() || survey.may_coalesce)
         {
-            self.register_among(budget, wanted, &neighbours)
+            self.register_among(budget, wanted, &survey.neighbours)
         } else {
             self.register_exact(budget, wanted)
         };
@@ -120,17 +121,26 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn survey<'s>(&self, state: &'s BudgetState, wanted: Descriptor) -> Survey<'s> {
+    pub(super) fn survey(&self, state: &BudgetState, wanted: Descriptor) -> Survey {
         let mut survey = Survey::default();
         let Some(entries) = state.entries(&self.store) else { return survey };
-        entries.for_each_overlapping(wanted.region, |entry| {
+        let margin = usize::from(self.should_coalesce(state, wanted));
+        let around = Region::between(
+            wanted.region.addr().saturating_sub(margin),
+            wanted.region.end().saturating_add(margin),
+        );
+        entries.for_each_overlapping(around, |entry| {
+            if !entry.region().overlaps(wanted.region) {
+                survey.may_coalesce = true;
+                return;
+            }
             let seen = entry.state.load();
             let found = entry.descriptor(seen);
             if seen.is_invalid() || found.identity != wanted.identity {
                 return;
             }
             if found.serves(wanted) && (seen.is_usable() || survey.cover.is_none()) {
-                survey.cover = Some((entry, seen));
+                survey.cover = Some((entry.ptr(), seen));
             } else if seen.is_cached()
                 && (seen.is_device() || self.is_whole_pages(found.region))
                 && survey.neighbours.try_reserve(1).is_ok()
@@ -142,7 +152,7 @@ impl Engine {
     }
 
     /// Registers what is wanted or, if that is refused, the least that will do.
-    #[inline]
+    #[inline(always)]
     pub(super) fn register_exact(
         &self,
         budget: &mut BudgetGuard<'_>,

@@ -11,8 +11,8 @@ use crate::{Error, Region};
 
 /// One request pays for pinning all of it again, so it must not take long.
 const LONGEST_COALESCED: usize = 256 << 20;
-/// After a refusal, the next attempt waits until the misses have grown by this factor.
-const BACKOFF: u64 = 4;
+/// After a refusal, the next attempt waits until the misses have quadrupled, or for this many.
+const LONGEST_BACKOFF: u64 = 1 << 16;
 
 impl Engine {
     /// Whether a miss should free keys by joining entries, before any is evicted. Not with remote
@@ -107,7 +107,8 @@ impl Engine {
             Err(error) => {
                 if effort == Effort::Replace && error.io_error().is_some() {
                     // The registrar may lack something else than keys.
-                    self.store.next_coalescing.set(self.store.counters.misses.get() * BACKOFF);
+                    let misses = self.store.counters.misses.get();
+                    self.store.next_coalescing.set(misses + (3 * misses).min(LONGEST_BACKOFF));
                 }
                 budget.drop_unlocked(error);
             }

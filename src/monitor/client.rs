@@ -145,6 +145,7 @@ impl<K: Kernel> MonitorClient<K> {
 
     /// Memory that no hook saw being mapped may be unmapped and mapped again with no hook seeing that
     /// either. Only the kernel can tell whether that has just happened.
+    #[inline(always)]
     fn can_vouch_for(&self, active: ActiveMonitors, kind: Kind, pages: Region) -> bool {
         let Observer { kernel, status, pages: map, .. } = self.observer;
         if kind == Kind::SharedAnonymous

@@ -29,7 +29,8 @@ impl<K: Kernel> Observer<K> {
         }
     }
 
-    /// Ask once the entry is published. A call that this does not see will find the entry.
+    /// Ask once the entry is published and the VMA cache has been looked at. That look and a call's report
+    /// are ordered, so a call that this does not see will find the entry.
     pub(super) fn is_unshared(&self, pages: Region) -> bool {
         self.sharings.load(Acquire) & UNDER_WAY == 0
             && [Fact::Unshared, Fact::Hooked].iter().all(|fact| self.pages.all(*fact, pages))

@@ -236,14 +236,14 @@ impl Hook<'_> {
 
     /// Runs an `mremap` that moves `whole`, piece by piece if a watch has made that necessary.
     fn move_whole(&self, whole: Region, destination: Option<Region>, was_parted: bool) -> usize {
-        let [_, old_len, new_len, flags, ..] = self.call.args;
+        let [_, _, new_len, flags, ..] = self.call.args;
         let page_size = self.process.page_size;
         let plain_flags = libc::MREMAP_MAYMOVE | destination.map_or(0, |_| libc::MREMAP_FIXED);
         // Asked again, since a miss on a neighbouring buffer may have split the range just now.
         let may_help = || {
             (was_parted || self.may_be_parted(whole))
                 && flags as i32 == plain_flags
-                && new_len >= old_len
+                && self.page_end(new_len) >= whole.len()
                 && !self.process.observer.kernel.has_hole(whole)
         };
         // SAFETY: it is the program's call, and `may_help` checks the rest.
