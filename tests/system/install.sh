@@ -8,6 +8,8 @@ set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/system/paths.sh
 . "$here/paths.sh"
+# shellcheck source=tests/system/debian.sh
+. "$here/debian.sh"
 
 # MPICH is only its library: the other packages would compete with Open MPI's for mpicc and mpirun.
 debian_packages="
@@ -18,23 +20,6 @@ debian_packages="
     libjemalloc2 libmimalloc-dev libtcmalloc-minimal4"
 runtime_packages="clang libclang-rt-dev golang-go"
 conda_packages="openmpi=5.0 mpi4py=4.1 ucx=1.22 python=3.12"
-
-as_root() {
-    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
-}
-
-# install_packages LIST
-install_packages() {
-    missing=
-    for package in $1; do
-        status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) || true
-        [ "$status" = installed ] || missing="$missing $package"
-    done
-    [ -n "$missing" ] || return 0
-    as_root apt-get update -qq
-    # shellcheck disable=SC2086 # a list of words
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
-}
 
 conda_is_complete() {
     for package in $conda_packages; do

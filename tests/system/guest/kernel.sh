@@ -10,6 +10,8 @@ set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/system/paths.sh
 . "$here/../paths.sh"
+# shellcheck source=tests/system/debian.sh
+. "$here/../debian.sh"
 # shellcheck source=tests/system/guest/guests.sh
 . "$here/guests.sh"
 PATH=$PATH:/usr/sbin:/sbin
@@ -17,22 +19,6 @@ PATH=$PATH:/usr/sbin:/sbin
 fail() {
     echo "kernel.sh: $*" >&2
     exit 1
-}
-
-as_root() {
-    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
-}
-
-install_host_packages() {
-    missing=
-    for package in cpio kmod xz-utils debian-archive-keyring $host_packages; do
-        status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) || true
-        [ "$status" = installed ] || missing="$missing $package"
-    done
-    [ -n "$missing" ] || return 0
-    as_root apt-get update -qq
-    # shellcheck disable=SC2086 # a list of words
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
 }
 
 # The label tells the main archive from that of security updates. Apt knows it only after an update.
@@ -99,7 +85,7 @@ fetch_userland() {
     unpack "$work/guest/root"
 }
 
-install_host_packages
+install_packages "cpio kmod xz-utils debian-archive-keyring $host_packages"
 recipe="$debian $architecture $modules $guest_packages"
 [ "$(cat "$guest_dir/recipe" 2>/dev/null)" != "$recipe" ] || exit 0
 
