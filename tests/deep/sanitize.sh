@@ -22,6 +22,8 @@ thread)
     export TSAN_OPTIONS=halt_on_error=1
     # libc calls the hooks while a thread starts and ends, when instrumented code cannot run.
     export PINTEST_NO_HOOKS=true
+    # It does not see mremap, and takes a moved buffer for the one that another thread had there before.
+    export PINTEST_NO_MREMAP=true
     ;;
 *)
     echo "usage: sanitize.sh address|thread [arguments of the test binaries]" >&2

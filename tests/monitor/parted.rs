@@ -94,7 +94,7 @@ fn it_moves_with_its_contents_again_and_again_and_leaves_no_stale_key() {
                 let (room, destination) =
                     (Mapping::new(21 * MIB / page_size()), Mapping::new(18 * MIB / page_size()));
                 let old = parting(&cache, room.all());
-                let key = cache.prime(part(old, 0, 64));
+                let key = cache.use_once(part(old, 0, 64));
                 let new = move_away(old, is_fixed.then(|| destination.all().addr())).expect(name);
                 unmap(move_away(new, None).expect(name));
                 Route::Inline.map_anonymous(old, MAP_FIXED_NOREPLACE).expect(name);

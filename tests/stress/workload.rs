@@ -25,6 +25,7 @@ pub fn small_cache() -> Builder {
 pub struct Workload {
     pub cache: TestCache,
     sources: Vec<Source>,
+    resizes: bool,
     /// Kinds of error that the backend injects.
     tolerated: &'static [ErrorKind],
     /// Never changes, so that all threads can use it at once.
@@ -53,6 +54,7 @@ impl Workload {
         Self {
             cache,
             sources,
+            resizes: !knob("NO_MREMAP", false),
             tolerated,
             shared,
             parked,
@@ -102,7 +104,8 @@ impl Workload {
             }
             55..75 => self.transfer(random_part(self.shared.all(), rng), SHARED_STAMP, rng),
             75..85 => *block = self.new_block(rng),
-            85..89 => block.resize(random_len(rng)),
+            85..89 if self.resizes => block.resize(random_len(rng)),
+            85..89 => *block = self.new_block(rng),
             89..94 => discard_inner_pages(random_part(block.all(), rng)),
             94 => self.cache.invalidate(random_part(self.shared.all(), rng)),
             95 => drop(self.cache.find(random_part(self.shared.all(), rng), Access::LOCAL_READ)),

@@ -8,6 +8,7 @@
 //! | `PINTEST_SEED` | seed of the randomised tests | 1 |
 //! | `PINTEST_SANITIZED` | `true` when a sanitizer has replaced `malloc` | `false` |
 //! | `PINTEST_NO_HOOKS` | `true` puts userfaultfd alone in place of the top rung | `false` |
+//! | `PINTEST_NO_MREMAP` | `true` keeps the stress tests from resizing their buffers | `false` |
 //! | `PINTEST_SOAK_SECONDS` | length of the soak | 4 |
 
 // Each test binary uses a part of this module.

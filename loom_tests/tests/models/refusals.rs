@@ -94,7 +94,7 @@ fn a_find_holds_nothing_in_memory_that_was_wiped() {
         world.warm(0..1);
         world.touch(2..3);
         let rival = world.spawn(|world| {
-            world.cache.flush();
+            (0..2).for_each(|_| _ = world.cache.evict_one());
             let both = [3, 4].map(|page| world.request(page..page + 1, Mode::Cached));
             both.iter().flatten().for_each(|held| _ = held.key());
         });
