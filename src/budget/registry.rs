@@ -123,6 +123,7 @@ impl Registry {
 
     /// # Safety
     /// The entry is this budget's, and its tracker counts an access of the caller's, which this ends.
+    #[cfg_attr(not(feature = "key-table"), allow(dead_code))]
     pub(super) unsafe fn end_access(&mut self, entry: EntryPtr) {
         // SAFETY: the access keeps the entry in its tree, and then the lock does.
         let entry = unsafe { entry.as_ref() };

@@ -18,6 +18,7 @@ use crate::sync::{AtomicUsize, Relaxed, size};
 /// the second rung gives up after about 0.3 ms, and registers without caching.
 const POLLS_FOR_A_REQUEST: usize = size(36, 2);
 /// A software key has no such way out, so it waits for about 0.15 s.
+#[cfg_attr(not(feature = "key-table"), allow(dead_code))]
 const POLLS_FOR_A_KEY: usize = size(2000, usize::MAX);
 /// Above this size a registration costs so much more than a watch that no hit is risked to save one.
 const THROWAWAY_MAPPING: usize = 1 << 20;
