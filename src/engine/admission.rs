@@ -155,8 +155,8 @@ impl Engine {
     }
 }
 
-/// Only after the refusal, and if the process has any pins, since not every registrar is charged to the
-/// memlock limit.
+/// Whether the refusal is due to a request above the memlock limit, so that no eviction can help. Not every
+/// registrar is charged to that limit, and one that is not leaves the process with no pinned pages.
 #[cold]
 fn never_fits(error: &RegisterError, cost: Amount) -> bool {
     matches!(error, RegisterError::Exhausted(error) if error.kind() == io::ErrorKind::OutOfMemory)

@@ -44,7 +44,7 @@ impl Engine {
         Ok(new)
     }
 
-    /// Any other host entry is as long as the registrar allows, and is never merged.
+    /// A host entry is unaligned only if its whole pages were too long for the registrar, so it is never merged.
     pub(super) fn is_whole_pages(&self, region: Region) -> bool {
         (region.addr() | region.len()) & (self.policy.page_size - 1) == 0
     }

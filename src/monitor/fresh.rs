@@ -29,7 +29,8 @@ impl<K: Kernel> Observer<K> {
         }
     }
 
-    /// Even a watched mapping stays apart if the kernel has populated it already, hence the borders.
+    /// A new mapping that the kernel has populated merges with no neighbour, even if it is watched. So the
+    /// watches that have no allowance are counted against `vm.max_map_count`.
     fn is_worth_watching(&self, Fresh { pages, readable, placement, .. }: Fresh) -> bool {
         let is_watched = |side: Region| self.pages.any(Fact::Watched, side);
         let touches = || is_watched(byte_before(pages)) || is_watched(byte_after(pages));

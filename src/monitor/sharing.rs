@@ -23,7 +23,7 @@ impl<K: Kernel> Observer<K> {
         let before = self.sharings.load(Acquire);
         let Some(pages) = call().filter(|_| before & UNDER_WAY == 0) else { return };
         self.pages.insert(Fact::Unshared, pages);
-        // An exchange, so that a call which it does not see finds the mark.
+        // A read-modify-write, so that a call that begins after it is sure to find the mark and remove it.
         if self.sharings.fetch_add(0, AcqRel) != before {
             self.pages.remove(Fact::Unshared, pages);
         }

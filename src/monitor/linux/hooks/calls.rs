@@ -1,7 +1,7 @@
 //! What each hooked system call does to pages.
 //!
-//! Async-signal-safe, all of it. It runs on whatever stack the caller has, and returns exactly what
-//! the kernel did.
+//! Async-signal-safe, all of it. It runs on whatever stack the caller has, and returns what the kernel
+//! would. The exception is `mremap`, which it also carries out across the borders that a watch has made.
 
 use std::ffi::c_long;
 use std::mem;
@@ -248,7 +248,8 @@ impl Hook<'_> {
         };
         // SAFETY: it is the program's call, and `may_help` checks the rest.
         unsafe {
-            // A refused call can leave a fixed destination unmapped, for another thread to take.
+            // Pieces are moved once the plain call has failed. With a fixed destination they are looked for
+            // first instead, since a refused call can leave that unmapped, for another thread to take.
             if destination.is_none() || !(may_help() && piecewise::is_in_pieces(whole, page_size)) {
                 let result = self.call.run();
                 if destination.is_some() || raw::decode(result) != Err(libc::EFAULT) || !may_help()
