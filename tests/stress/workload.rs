@@ -133,10 +133,17 @@ impl Workload {
         if !self.cache.backend().sends(held.handle(), buffer, stamp) {
             self.wrong.fetch_add(1, Relaxed);
         }
+        let place = rng.usize(..PARKED_GUARDS);
+        let park = |held| self.parked.lock().unwrap()[place].replace(held);
         let released = match rng.u8(..16) {
             0 => return drop(held.revoke()),
-            1..4 => self.parked.lock().unwrap()[rng.usize(..PARKED_GUARDS)].replace(held),
-            4 => self.parked.lock().unwrap()[rng.usize(..PARKED_GUARDS)].replace(held.clone()),
+            1..4 => park(held),
+            4 => {
+                // With the original too, this thread would hold two keys: one more than `MOST_HELD` allows.
+                let clone = held.clone();
+                drop(held);
+                park(clone)
+            }
             _ => Some(held),
         };
         assert!(released.is_none_or(|held| self.cache.ledger().is_live(held.handle().serial)));
