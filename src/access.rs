@@ -16,7 +16,7 @@ use std::ops::{BitOr, BitOrAssign};
 /// assert_eq!(Access::from_bits(3), Some(access));
 /// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Access(u16);
+pub struct Access(u8);
 
 impl Access {
     /// The device may read the memory for local operations. Every registration has this right.
@@ -32,9 +32,11 @@ impl Access {
     /// An attribute: the device may reorder its writes.
     pub const RELAXED_ORDERING: Self = Self(16);
 
-    const REMOTE: u16 = Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0;
-    const ATTRIBUTES: u16 = Self::RELAXED_ORDERING.0;
-    const RIGHTS: u16 = Self::LOCAL_WRITE.0 | Self::REMOTE;
+    /// An attribute that no request has, so that an entry with it serves none.
+    const WITNESS: u8 = 32;
+    const REMOTE: u8 = Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0;
+    const ATTRIBUTES: u8 = Self::RELAXED_ORDERING.0;
+    const RIGHTS: u8 = Self::LOCAL_WRITE.0 | Self::REMOTE;
     /// libibverbs keeps its attributes this much higher than an entry has room for.
     const ATTRIBUTE_SHIFT: u32 = 16;
 
@@ -45,7 +47,7 @@ impl Access {
         if bits & !Self(Self::RIGHTS | Self::ATTRIBUTES).bits() != 0 {
             return None;
         }
-        Some(Self((bits | bits >> Self::ATTRIBUTE_SHIFT) as u16))
+        Some(Self((bits | bits >> Self::ATTRIBUTE_SHIFT) as u8))
     }
 
     /// The bits of this set.
@@ -69,22 +71,31 @@ impl Access {
     }
 
     #[inline(always)]
-    pub(crate) const fn from_stored(stored: u16) -> Self {
+    pub(crate) const fn from_stored(stored: u8) -> Self {
         Self(stored)
     }
 
-    pub(crate) const fn stored(self) -> u16 {
+    pub(crate) const fn stored(self) -> u8 {
         self.0
     }
 
     /// Whether a registration with this access can answer a request for `wanted`.
     #[inline(always)]
     pub(crate) const fn serves(self, wanted: Self) -> bool {
-        self.0 & (wanted.0 | Self::ATTRIBUTES) == wanted.0
+        self.0 & (wanted.0 | Self::ATTRIBUTES | Self::WITNESS) == wanted.0
     }
 
     pub(crate) const fn same_attributes(self, other: Self) -> bool {
         (self.0 ^ other.0) & Self::ATTRIBUTES == 0
+    }
+
+    /// For an entry that stands for a queued request, and is never registered.
+    pub(crate) const fn as_witness(self) -> Self {
+        Self(self.0 | Self::WITNESS)
+    }
+
+    pub(crate) const fn is_witness(self) -> bool {
+        self.0 & Self::WITNESS != 0
     }
 
     #[inline]

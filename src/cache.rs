@@ -5,16 +5,20 @@ use std::io::Write;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use crate::budget::BudgetShared;
 use crate::engine::{Engine, Policy};
+use crate::entry::thread_id::in_callback;
 use crate::error::Cause;
 use crate::monitor::{self, Watch};
 use crate::os::cancel::NoCancel;
-use crate::reaper::Reaper;
+use crate::reaper::Seat;
+use crate::store::Fittings;
+use crate::workers::{Ticket, Workers};
 use crate::{
-    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, OwnedRegistration, Refused, Region,
-    Registrar, Registration, RegistrationMut, Rung, Stats, os,
+    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, Options, OwnedRegistration, Pending,
+    Refused, Region, Registrar, Registration, RegistrationMut, Rung, Stats, os,
 };
 
 /// A cache of the registrations that `R` makes. Clones are the same cache.
@@ -32,7 +36,7 @@ use crate::{
 /// }
 /// ```
 pub struct Cache<R> {
-    engine: Engine,
+    pub(crate) engine: Engine,
     registrar: Arc<R>,
     owner: Arc<Owner>,
     /// Invariant in `R`: a supertype could have another handle type than the engine stores.
@@ -42,16 +46,22 @@ pub struct Cache<R> {
 /// Closes the cache when the last clone goes.
 struct Owner {
     engine: Engine,
-    reaper: Option<Reaper>,
+    budget: Budget,
+    reaper: Mutex<Option<Seat>>,
+    workers: Arc<Workers>,
     print_stats: bool,
 }
 
 impl Owner {
+    fn leave_reaper(&self) -> Option<Seat> {
+        self.reaper.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
     fn after_close(&self) {
         let _no_cancel = NoCancel::new();
-        if let Some(reaper) = &self.reaper {
-            reaper.stop(&self.engine);
-        }
+        // Inside a callback, joining could deadlock: a worker may be waiting for this very call.
+        self.workers.stop(!in_callback());
+        drop(self.leave_reaper());
         if self.print_stats {
             // One write, so that the lines of several processes do not mix.
             let line = format!("pincache: {}\n", self.engine.stats());
@@ -64,7 +74,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         if self.engine.is_forked() {
             // The thread is the parent's, so its handle means nothing here.
-            std::mem::forget(self.reaper.take());
+            std::mem::forget(self.reaper.get_mut().map(Option::take));
         } else if self.engine.abandon() {
             self.after_close();
         }
@@ -96,23 +106,38 @@ impl Builder {
         attach: impl FnOnce(Monitor, bool) -> Result<Arc<dyn Watch>, Error>,
     ) -> Result<Cache<R>, Error> {
         let (settings, budget) = self.resolve()?;
+        let constraints = settings.constraints(registrar.constraints())?;
         let watch = attach(settings.monitor(), settings.cache_shared_mappings())?;
         let policy = Policy {
             leave_pinned: settings.leave_pinned(),
             merge: settings.merge(),
-            has_reaper: settings.reaper(),
+            has_reaper: settings.reaper() && constraints.thread.is_none(),
             max_whole_allocation: settings.max_whole_allocation(),
+            longest: constraints.max_registration,
+            alignment: constraints.alignment,
+            allows_overlaps: constraints.allows_overlaps,
             page_size: os::page_size(),
             devices: self.devices,
         };
         let registrar = Arc::new(registrar);
-        let engine = Engine::open(policy, registrar.clone(), watch, budget)?;
-        // Made first, so that it closes the engine if the reaper cannot start.
-        let mut owner = Owner { engine: engine.clone(), reaper: None, print_stats: false };
-        if settings.reaper() {
-            owner.reaper = Some(Reaper::start(&engine, settings.flush_before_fork())?);
-        }
-        owner.print_stats = settings.print_stats();
+        let mut seat =
+            settings.reaper().then(|| budget.reaper.take_seat(&budget.shared)).transpose()?;
+        let fittings = Fittings {
+            backend: registrar.clone(),
+            thread: constraints.thread,
+            watch,
+            doorbell: seat.as_ref().map(Seat::doorbell).unwrap_or_default(),
+        };
+        let flushes = policy.has_reaper && settings.flush_before_fork();
+        let engine = Engine::open(policy, fittings, budget.shared.clone())?;
+        seat.iter_mut().for_each(|seat| seat.serve(&engine, flushes));
+        let owner = Owner {
+            engine: engine.clone(),
+            budget,
+            reaper: Mutex::new(seat),
+            workers: Arc::default(),
+            print_stats: settings.print_stats(),
+        };
         Ok(Cache { engine, registrar, owner: Arc::new(owner), exactly: PhantomData })
     }
 }
@@ -121,7 +146,7 @@ impl<R: Registrar> Cache<R> {
     /// Registers `buffer` for local use, or finds that it already is.
     ///
     /// # Errors
-    /// As [`register_raw`](Self::register_raw). Remote rights are an
+    /// As [`acquire`](Self::acquire). Remote rights are an
     /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest), since their key would outlive the borrow.
     #[inline]
     pub fn register<'buffer, T>(
@@ -143,11 +168,7 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         mode: Mode,
     ) -> Result<Registration<'buffer, R>, Error> {
-        if access.is_remote() {
-            return Err(Cause::RemoteRights.into());
-        }
-        // SAFETY: no remote right is granted.
-        unsafe { self.register_raw(Region::of(buffer), access, mode) }
+        self.acquire(Region::of(buffer), Options::new(access).mode(mode))
     }
 
     /// As [`register`](Self::register), with a guard through which the buffer can still be written.
@@ -195,9 +216,7 @@ impl<R: Registrar> Cache<R> {
     /// [`Registration::revoke`]. Without remote rights there is nothing to uphold.
     ///
     /// # Errors
-    /// The range is empty, wraps or is unmapped; the registrar fails; there is no room even after
-    /// evicting all that is idle; the cache is closed or was inherited through `fork`; or the call
-    /// comes from inside a registrar of the same budget. See [`ErrorKind`](crate::ErrorKind).
+    /// As [`acquire`](Self::acquire).
     #[inline]
     pub unsafe fn register_raw(
         &self,
@@ -205,15 +224,83 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         mode: Mode,
     ) -> Result<Registration<'static, R>, Error> {
+        // SAFETY: the caller's promise.
+        self.acquire(region, unsafe { Options::new(access).mode(mode).allow_remote() })
+    }
+
+    /// The general request: registers `region` as `options` say, or finds that it already is.
+    ///
+    /// # Errors
+    /// The range is empty, wraps, is unmapped or is too large; the registrar fails; there is no room
+    /// even after evicting all that is idle; the cache is closed or was inherited through `fork`; or the
+    /// call comes from inside a registrar of the same budget. See [`ErrorKind`](crate::ErrorKind).
+    #[inline]
+    pub fn acquire(
+        &self,
+        region: Region,
+        options: Options,
+    ) -> Result<Registration<'static, R>, Error> {
         // SAFETY: the engine gives holds on completed entries, and its registrar is an `R`.
-        self.engine.request(region, access, mode).map(|hold| unsafe { Registration::new(hold) })
+        self.engine.request(region, options).map(|hold| unsafe { Registration::new(hold) })
+    }
+
+    /// As [`acquire`](Self::acquire), but never calls the registrar or waits for it. A hit is ready at
+    /// once, and a miss is left to a thread of the cache's own. Drop the result to prefetch.
+    ///
+    /// The program may free the buffer at any time after dropping the result.
+    ///
+    /// ```
+    /// # use pincache::{Access, Cache, Error, Options, Region, Registrar};
+    /// # fn demo<R: Registrar>(cache: Cache<R>, buffer: &[u8], poll_network: fn()) -> Result<(), Error> {
+    /// let pending = cache.begin(Region::of(buffer), Options::new(Access::LOCAL_READ));
+    /// while !pending.is_ready() {
+    ///     poll_network();
+    /// }
+    /// let registration = pending.wait()?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[inline]
+    pub fn begin(&self, region: Region, options: Options) -> Pending<Registration<'static, R>> {
+        let ready = |result| Pending::ready(result, Registration::release_later);
+        match self.engine.hit(region, options) {
+            // SAFETY: as in `acquire`.
+            Ok(Some(hold)) => ready(Ok(unsafe { Registration::new(hold) })),
+            Ok(None) => self.begin_miss(region, options).unwrap_or_else(|error| ready(Err(error))),
+            Err(error) => ready(Err(error)),
+        }
+    }
+
+    #[inline(never)]
+    fn begin_miss(
+        &self,
+        region: Region,
+        options: Options,
+    ) -> Result<Pending<Registration<'static, R>>, Error> {
+        let _no_cancel = NoCancel::new();
+        let (witness, engine) = (self.engine.witness(region, &options)?, self.engine.clone());
+        let ticket = Ticket::new(Some(witness.id()), witness.is_shared);
+        let attempt = move |ticket: &Ticket| {
+            if ticket.is_abandoned() && !witness.is_valid() {
+                return Err((Cause::Unmapped(region).into(), None));
+            }
+            let hold = engine.attempt(region, &options, Some(&witness));
+            // SAFETY: as in `acquire`.
+            hold.map(|hold| unsafe { Registration::new(hold) })
+                .map_err(|error| engine.failure(&options, error))
+        };
+        Pending::begin(self.background(), ticket, attempt, Registration::release_later)
+    }
+
+    pub(crate) fn background(&self) -> (&Arc<Workers>, &Arc<BudgetShared>) {
+        (&self.owner.workers, &self.engine.budget)
     }
 
     /// A registration that covers `region` with at least these rights, if there is one. It never
     /// registers.
     #[inline]
     pub fn find(&self, region: Region, access: Access) -> Option<Registration<'static, R>> {
-        // SAFETY: as in `register_raw`.
+        // SAFETY: as in `acquire`.
         self.engine.find(region, access).map(|hold| unsafe { Registration::new(hold) })
     }
 
@@ -244,13 +331,21 @@ impl<R: Registrar> Cache<R> {
         self.engine.collect()
     }
 
-    /// Deregisters everything, and makes the cache and its clones refuse requests.
+    /// Deregisters everything, and makes the cache and its clones refuse requests. Prefetches that have
+    /// not begun are dropped.
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) while a registration is held or being made: the cache stays
     /// usable. [`Deregistration`](crate::ErrorKind::Deregistration) if the registrar ever failed to
     /// deregister: the cache is closed all the same.
     pub fn close(&self) -> Result<(), Error> {
+        if in_callback() {
+            return Err(Cause::Reentrant.into());
+        }
+        if !self.engine.is_forked() {
+            let _no_cancel = NoCancel::new();
+            self.owner.workers.end_prefetches();
+        }
         if self.engine.close()? {
             self.owner.after_close();
         }
@@ -291,7 +386,7 @@ impl<R: Registrar> Cache<R> {
 
     /// This cache's budget, for other caches to share.
     pub fn budget(&self) -> Budget {
-        Budget(self.engine.budget.clone())
+        self.owner.budget.clone()
     }
 
     /// The registrar that the cache was built with.
@@ -302,8 +397,8 @@ impl<R: Registrar> Cache<R> {
 
 #[cfg(pincache_loom)]
 impl<R> Cache<R> {
-    pub(crate) fn reaper(&self) -> Option<&Reaper> {
-        self.owner.reaper.as_ref()
+    pub(crate) fn flushes(&self) -> Option<Arc<crate::fork::FlushRequests>> {
+        self.owner.reaper.lock().ok()?.as_ref()?.flushes()
     }
 }
 

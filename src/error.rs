@@ -10,7 +10,7 @@ use crate::Region;
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The range is empty, wraps or leaves its device allocation, a safe call asked for remote rights,
-    /// or an owned buffer would move.
+    /// an owned buffer would move, or the registrar cannot be called from the thread that would have to.
     InvalidRequest,
     /// Part of the range is not mapped.
     Unmapped,
@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Deregistration,
     /// The system refused the cache a thread or a page of its own.
     System,
+    /// The range is longer than the registrar's largest registration. [`Pieces`](crate::Pieces) can cut it up.
+    TooLarge,
 }
 
 /// What went wrong. Its `Display` is the whole message, the underlying error included.
@@ -52,7 +54,9 @@ pub(crate) enum Cause {
     Wraps(Region),
     #[error("cannot register {0}: it is not within the device allocation of {1}")]
     OutsideAllocation(Region, Region),
-    #[error("remote rights outlive the borrow of the buffer: use the unsafe `register_raw`")]
+    #[error(
+        "remote rights outlive the borrow of the buffer: use the unsafe `register_raw` or `Options::allow_remote`"
+    )]
     RemoteRights,
     #[error(
         "the buffer's bytes are inside its own value, and would move with it: put it in a `Box`"
@@ -61,20 +65,20 @@ pub(crate) enum Cause {
     #[error("cannot register {0}: part of the range is unmapped (not mapped in this process)")]
     Unmapped(Region),
     #[error(
-        "cannot register {asked}: {why}, and {} \
-         ({pinned} bytes are pinned in {regions} regions; the memlock limit is {memlock})",
-        if *never_fits { "it can never fit" } else { "nothing is left to evict" }
+        "cannot register {asked}: {why}, and {} ({usage})",
+        if *prospect == Prospect::NeverFits { "it can never fit" } else { "nothing is left to evict" }
     )]
-    Exhausted {
-        asked: Region,
-        why: Shortage,
-        never_fits: bool,
-        pinned: usize,
-        regions: usize,
-        memlock: String,
-    },
+    Exhausted { asked: Region, why: Shortage, prospect: Prospect, usage: Pinned },
+    #[error(
+        "cannot register {0}: the registrar takes at most {1} bytes at once, so ask for it in pieces"
+    )]
+    TooLarge(Region, usize),
+    #[error("cannot register {0} on another thread: the registrar stays on a single one")]
+    OtherThread(Region),
     #[error("cannot register {0}: there is no memory for its entry")]
     NoMemory(Region),
+    #[error("cannot register: there is no memory to keep track of the request")]
+    NoMemoryForRequest,
     #[error("cannot cache {0}: its pages cannot be watched, or a limit leaves no room")]
     Uncacheable(Region),
     #[error("cannot register {0}: {1}")]
@@ -89,6 +93,8 @@ pub(crate) enum Cause {
     Busy(usize),
     #[error("the cache is closed")]
     Closed,
+    #[error("the process is exiting, so nothing is registered in the background any more")]
+    Exiting,
     #[error("the cache was inherited through fork and belongs to the parent: create a new one")]
     Forked,
     #[error("a registrar's callback cannot call this, since it could deadlock")]
@@ -105,6 +111,50 @@ pub(crate) enum Shortage {
     Backend(io::Error),
     #[error("it would exceed {0}={1}")]
     Limit(&'static str, usize),
+    #[error("the registrar refuses overlaps, the registration of {0} is in use")]
+    Overlap(Region),
+}
+
+/// Whether an exhausted request may succeed later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Prospect {
+    /// When others release what they hold.
+    AfterReleases,
+    /// Nothing of this budget is in its way.
+    Unknown,
+    NeverFits,
+}
+
+/// What was pinned when a request found no room.
+#[derive(Debug)]
+pub(crate) struct Pinned {
+    pub(crate) bytes: usize,
+    pub(crate) regions: usize,
+    /// Of those, the ones that the registrar failed to deregister.
+    pub(crate) leaked_regions: usize,
+    pub(crate) memlock: Option<usize>,
+    /// The kernel's count, if it explains a refusal that `bytes` does not.
+    pub(crate) charged: Option<usize>,
+}
+
+impl fmt::Display for Pinned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes are pinned in {} regions", self.bytes, self.regions)?;
+        if self.leaked_regions > 0 {
+            write!(f, ", of which the registrar failed to deregister {}", self.leaked_regions)?;
+        }
+        match self.memlock {
+            Some(bytes) => write!(f, "; the memlock limit is {bytes} bytes")?,
+            None => f.write_str("; the memlock limit is unlimited")?,
+        }
+        self.charged.iter().try_for_each(|bytes| {
+            write!(
+                f,
+                "; the kernel has charged {bytes} bytes to it, since any part of a huge page \
+                 counts whole, and so do pins outside this budget"
+            )
+        })
+    }
 }
 
 impl Error {
@@ -115,17 +165,20 @@ impl Error {
             | Cause::Wraps(_)
             | Cause::OutsideAllocation(..)
             | Cause::InlineBuffer
+            | Cause::OtherThread(_)
             | Cause::RemoteRights => ErrorKind::InvalidRequest,
             Cause::Unmapped(_) => ErrorKind::Unmapped,
-            Cause::Exhausted { .. } | Cause::NoMemory(_) | Cause::Uncacheable(_) => {
-                ErrorKind::Exhausted
-            }
+            Cause::Exhausted { .. }
+            | Cause::NoMemory(_)
+            | Cause::NoMemoryForRequest
+            | Cause::Uncacheable(_) => ErrorKind::Exhausted,
+            Cause::TooLarge(..) => ErrorKind::TooLarge,
             Cause::Backend(..) => ErrorKind::Backend,
             Cause::DeviceQuery(..) => ErrorKind::DeviceQuery,
             Cause::Setting(_) => ErrorKind::InvalidSetting,
             Cause::Monitor(..) => ErrorKind::MonitorUnavailable,
             Cause::Busy(_) => ErrorKind::Busy,
-            Cause::Closed => ErrorKind::Closed,
+            Cause::Closed | Cause::Exiting => ErrorKind::Closed,
             Cause::Forked => ErrorKind::Forked,
             Cause::Reentrant => ErrorKind::Reentrant,
             Cause::Deregistration(..) => ErrorKind::Deregistration,
@@ -137,11 +190,22 @@ impl Error {
     /// only while some of yours are in flight. False for an [`Exhausted`](ErrorKind::Exhausted) request that
     /// can never fit, or that fails with nothing else registered, and for every other kind.
     pub fn is_transient(&self) -> bool {
-        match *self.0 {
-            Cause::Exhausted { never_fits, regions, .. } => !never_fits && regions > 0,
-            Cause::NoMemory(_) => true,
-            _ => false,
+        self.awaits_releases() || matches!(*self.0, Cause::NoMemory(_) | Cause::NoMemoryForRequest)
+    }
+
+    pub(crate) fn awaits_releases(&self) -> bool {
+        matches!(*self.0, Cause::Exhausted { prospect: Prospect::AfterReleases, .. })
+    }
+
+    /// The failed request is one of a list, which has `held` registrations of that budget itself.
+    pub(crate) fn beside_own(mut self, held: usize) -> Self {
+        if let Cause::Exhausted { prospect: prospect @ Prospect::AfterReleases, usage, .. } =
+            &mut *self.0
+            && (1..=held).contains(&(usage.regions - usage.leaked_regions))
+        {
+            *prospect = Prospect::NeverFits;
         }
+        self
     }
 
     /// The error that the registrar, the device query or the system gave, if there is one.
@@ -171,8 +235,8 @@ impl From<Cause> for Error {
     }
 }
 
-/// A [transient](Error::is_transient) error becomes `WouldBlock`, other exhaustion `OutOfMemory`, a bad
-/// request or setting `InvalidInput`, and a registrar's error keeps its kind. For the `errno`, get the
+/// A [transient](Error::is_transient) error becomes `WouldBlock`, other exhaustion `OutOfMemory`, a range that is
+/// too large `FileTooLarge`, a bad request or setting `InvalidInput`, and a registrar's error keeps its kind. For the `errno`, get the
 /// original back with [`io::Error::downcast`].
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -183,6 +247,7 @@ impl From<Error> for io::Error {
             ErrorKind::InvalidRequest | ErrorKind::Unmapped | ErrorKind::InvalidSetting => {
                 Io::InvalidInput
             }
+            ErrorKind::TooLarge => Io::FileTooLarge,
             ErrorKind::MonitorUnavailable => Io::Unsupported,
             ErrorKind::Busy => Io::ResourceBusy,
             ErrorKind::Reentrant => Io::Deadlock,

@@ -34,7 +34,7 @@ pub fn begin_exit() {
 
 /// Does what `fork` does for one cache, with endless patience.
 pub fn flush_before_fork<R>(cache: &Cache<R>) {
-    let flushes = &cache.reaper().expect("the cache has a reaper").flushes;
+    let flushes = cache.flushes().expect("the cache has a reaper");
     flushes.ask();
     crate::sync::wait_until(|| flushes.is_served());
 }

@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use crate::entry::Entry;
 use crate::monitor::Watch;
-use crate::{Access, Error, ErrorKind, Memory, Region};
+use crate::{Access, Constraints, Error, ErrorKind, Memory, Region};
 
 /// Registers memory with a device, and deregisters it.
 ///
@@ -14,8 +14,8 @@ use crate::{Access, Error, ErrorKind, Memory, Region};
 /// `free()` or [`Cache::invalidate`](crate::Cache::invalidate). So it may be slow, allocate and
 /// unmap, but whoever calls the cache or drops a registration must hold no lock that it takes.
 ///
-/// Calls can run at the same time. A registrar that is not thread-safe needs a mutex of its own or, if
-/// it must stay on one thread, a cache that only this thread uses, without the reaper.
+/// Calls can run at the same time. A registrar that is not thread-safe needs a mutex of its own, or
+/// states that it stays on a [single thread](Constraints::single_thread).
 ///
 /// These methods may use a cache that has another budget. Such a request never waits for other threads, so it
 /// may register what one of them is registering too, or miss the room that one is freeing. A request to a
@@ -35,8 +35,14 @@ pub trait Registrar: Send + Sync + 'static {
     /// Undoes one `register`. The memory may have been unmapped since.
     ///
     /// # Errors
-    /// A failure is counted, never retried, and reported by [`Cache::close`](crate::Cache::close).
+    /// A failure is never retried, and is reported by [`Cache::close`](crate::Cache::close). Until
+    /// then the registration goes on counting against the limits, but for `max_regions`.
     fn deregister(&self, handle: Self::Handle) -> io::Result<()>;
+
+    /// What this registrar asks of its requests. The cache asks once, as it is built.
+    fn constraints(&self) -> Constraints {
+        Constraints::new()
+    }
 }
 
 impl<R: Registrar + ?Sized> Registrar for Arc<R> {
@@ -48,6 +54,10 @@ impl<R: Registrar + ?Sized> Registrar for Arc<R> {
 
     fn deregister(&self, handle: Self::Handle) -> io::Result<()> {
         (**self).deregister(handle)
+    }
+
+    fn constraints(&self) -> Constraints {
+        (**self).constraints()
     }
 }
 
@@ -89,15 +99,16 @@ impl From<Error> for RegisterError {
 pub struct Request<'a> {
     /// It is pending.
     pub(crate) entry: Entry<'a>,
+    pub(crate) argument: usize,
     #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
     pub(crate) watch: &'a Arc<dyn Watch>,
 }
 
 impl Request<'_> {
-    /// The range to pin: whole pages of host memory, or device allocations or a part of them. If whole
-    /// pages were refused as invalid, and only they reach a power of two from 1 MiB, it is the caller's own bytes.
+    /// The range to pin: whole pages of host memory, or device allocations or a part of them. It is the
+    /// caller's own bytes for an [exact](crate::Options::exact) request, and where only whole pages would be too long.
     pub fn region(&self) -> Region {
-        self.entry.region()
+        self.entry.registered()
     }
 
     /// The rights and attributes to grant.
@@ -109,6 +120,11 @@ impl Request<'_> {
     pub fn memory(&self) -> Memory {
         self.entry.memory()
     }
+
+    /// The [argument](crate::Options::argument) of the request that missed, or 0.
+    pub fn argument(&self) -> usize {
+        self.argument
+    }
 }
 
 impl fmt::Debug for Request<'_> {
@@ -117,6 +133,7 @@ impl fmt::Debug for Request<'_> {
             .field("region", &self.region())
             .field("access", &self.access())
             .field("memory", &self.memory())
+            .field("argument", &self.argument)
             .finish()
     }
 }

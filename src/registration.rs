@@ -74,7 +74,7 @@ impl<R: Registrar> Registration<'_, R> {
     /// The registered range, which may be wider than the request.
     #[inline]
     pub fn region(&self) -> Region {
-        self.hold.entry().region()
+        self.hold.entry().registered()
     }
 
     /// The rights that it was registered with, which may be more than were asked for.
@@ -106,6 +106,14 @@ impl<R: Registrar> Registration<'_, R> {
     /// Other registrations of the same memory are not affected.
     pub fn revoke(self) -> Revocation {
         Revocation::of(self.hold)
+    }
+
+    /// Releases the registration, but never calls the registrar, as dropping it may. What is to be
+    /// deregistered counts against the limits until the reaper, a miss or
+    /// [`collect`](crate::Cache::collect) has done that.
+    #[inline]
+    pub fn release_later(self) {
+        self.hold.release_later();
     }
 
     /// Turns the guard into one word, such as a work request's id, without allocating.

@@ -84,6 +84,8 @@ statistics! {
     dead: Usage,
     /// See [`EntryStatus::Uncached`].
     uncached: Usage,
+    /// The size of the registrations that the registrar failed to deregister. They count against the limits.
+    leaked_bytes: u64,
 }
 
 /// A number of registrations, and their size. Overlapping ones each count in full.

@@ -57,6 +57,20 @@
 // Register anew, let other requests share it while it is held, and deregister at the last release.
 #define PINCACHE_FLAG_PERSISTENT 2
 
+// A key to just these bytes with just these rights, so that a device refuses a peer's overrun.
+// Only a registration of the very same hits. Since 0.2.0.
+#define PINCACHE_FLAG_EXACT 4
+
+// Cache this range even if it is shared or backed by a file, and serve every request inside it. The caller
+// promises that nobody truncates the file or punches holes in it, or calls pincache_invalidate() then.
+// Since 0.2.0.
+#define PINCACHE_FLAG_VOUCH 8
+
+// Wait for other holds to be released, where the request would fail with a transient lack of room. That
+// is for ever if only this thread could release them, so a progress thread uses it with pincache_begin().
+// Since 0.2.0.
+#define PINCACHE_FLAG_WAIT_FOR_ROOM 16
+
 // Ordinary memory.
 #define PINCACHE_MEMORY_HOST 0
 
@@ -82,6 +96,10 @@ struct pincache;
 
 struct pincache_config;
 
+struct pincache_pending;
+
+struct pincache_pieces;
+
 struct pincache_reg;
 
 struct pincache_revocation;
@@ -94,8 +112,8 @@ typedef struct pincache pincache_t;
 
 // What to register. Only the library fills one in, so later versions may add fields at the end.
 struct pincache_request {
-    // With `len`: whole pages, or device allocations or a part of them. If whole pages were refused as invalid, and
-    // only they reach a power of two from 1 MiB, it is the caller's own bytes.
+    // With `len`: whole pages, or device allocations or a part of them. It is the caller's own bytes
+    // for PINCACHE_FLAG_EXACT, and where only whole pages would be too long.
     void *addr;
     size_t len;
     // PINCACHE_ACCESS_* bits.
@@ -104,6 +122,8 @@ struct pincache_request {
     uint32_t memory;
     // The device's ordinal, or 0 for host memory.
     uint32_t device;
+    // That of the request that missed, or NULL. Since 0.2.0.
+    void *argument;
 };
 
 typedef struct pincache_request pincache_request_t;
@@ -119,6 +139,38 @@ typedef int (*pincache_deregister_fn)(void *context, void *handle);
 
 // One hold on a registration. Two holds on one registration may or may not be the same pointer.
 typedef struct pincache_reg pincache_reg_t;
+
+// One range of a list, and the cache that is to register it. Since 0.2.0.
+struct pincache_buffer {
+    pincache_t *cache;
+    void *addr;
+    size_t len;
+};
+
+typedef struct pincache_buffer pincache_buffer_t;
+
+// The pieces of a list, in the order of its buffers and then of their addresses. Since 0.2.0.
+typedef struct pincache_pieces pincache_pieces_t;
+
+// A part of one buffer. Only the library fills one in, so later versions may add fields at the end.
+// Since 0.2.0.
+struct pincache_piece {
+    // The index of its buffer in the list.
+    size_t buffer;
+    // With `len`: its bytes of that buffer. The registration may be wider.
+    void *addr;
+    size_t len;
+    // What the register callback stored.
+    void *handle;
+    // It is released with the other pieces. To keep it longer, use pincache_hold().
+    const pincache_reg_t *reg;
+};
+
+typedef struct pincache_piece pincache_piece_t;
+
+// A request that is being served in the background. One thread at a time may use it. It needs one call
+// of a take function, or of pincache_pending_free(). Since 0.2.0.
+typedef struct pincache_pending pincache_pending_t;
 
 // Tells when a revoked registration has been deregistered. It may outlive its cache.
 typedef struct pincache_revocation pincache_revocation_t;
@@ -181,6 +233,8 @@ struct pincache_stats {
     pincache_usage_t idle;
     pincache_usage_t dead;
     pincache_usage_t uncached;
+    // What the deregister callback failed to give back. It counts against the limits. Since 0.2.0.
+    uint64_t leaked_bytes;
 };
 
 typedef struct pincache_stats pincache_stats_t;
@@ -262,7 +316,8 @@ int pincache_create(const pincache_config_t *config,
 // your hook from reaching the cache first.
 //
 // -EIO means that the cache is gone, but `dereg` failed at some time in its life. After any other
-// failure the cache is as it was: -EBUSY while a registration is held, -EDEADLK inside a callback.
+// failure the cache is as it was: -EBUSY while a registration is held or a request is
+// pending, -EDEADLK inside a callback. Prefetches are no obstacle.
 int pincache_destroy(pincache_t *cache);
 
 // Reports that the pages of a range are about to go, so that no later request gets their keys.
@@ -285,10 +340,12 @@ size_t pincache_collect(pincache_t *cache);
 
 // Takes a hold on a registration that covers the range, and registers one if the cache has none.
 //
-// `flags` is 0 or one PINCACHE_FLAG_*. Each success needs one pincache_release(). A key with remote
+// `flags` has PINCACHE_FLAG_* bits, but not both BYPASS and PERSISTENT. Each success needs one pincache_release(). A key with remote
 // rights stays valid for peers after its release: see PINCACHE_FLAG_BYPASS and pincache_revoke().
 //
 // - -EINVAL: a length of 0, a range that wraps, or an unknown bit in `access` or `flags`.
+//   With single_thread=on, also a miss on another thread.
+// - -E2BIG: longer than max_registration. See pincache_register_pieces().
 // - -EFAULT: the cache found that the range is not mapped.
 // - -ENOMEM, or the callback's -ENOSPC or -EAGAIN: exhausted, with nothing left to evict.
 //   pincache_last_error_is_transient() tells whether releasing other holds can help.
@@ -300,6 +357,16 @@ int pincache_register(pincache_t *cache,
                       uint32_t access,
                       uint32_t flags,
                       pincache_reg_t **reg);
+
+// Like pincache_register(), with an `argument` for the register callback. A hit ignores it, so it must
+// not change what a key is good for. Since 0.2.0.
+int pincache_register_with(pincache_t *cache,
+                           void *addr,
+                           size_t len,
+                           uint32_t access,
+                           uint32_t flags,
+                           void *argument,
+                           pincache_reg_t **reg);
 
 // Like pincache_register(), but never registers: gives -ENOENT if the cache has nothing that fits.
 int pincache_find(pincache_t *cache, void *addr, size_t len, uint32_t access, pincache_reg_t **reg);
@@ -314,6 +381,11 @@ int pincache_hold(pincache_t *cache,
 
 // Gives up one hold, from any thread. It may run the deregister callback.
 void pincache_release(pincache_t *cache, pincache_reg_t *reg);
+
+// Like pincache_release(), but never runs the deregister callback. What is to be deregistered counts
+// against the limits until the reaper, a miss or pincache_collect() has done that. Since 0.2.0.
+void pincache_release_later(pincache_t *cache,
+                            pincache_reg_t *reg);
 
 // What the register callback stored in `*handle`.
 void *pincache_handle(const pincache_reg_t *reg);
@@ -334,17 +406,101 @@ uint32_t pincache_reg_access(const pincache_reg_t *reg);
 // request, pincache_collect() or the reaper has asked about it.
 uint32_t pincache_reg_has_lost_pages(const pincache_reg_t *reg);
 
+// Registers a list of buffers, a buffer above max_registration, or a buffer with several caches.
+//
+// It cuts the buffers where max_registration or allow_overlaps=off needs that. Pieces of 4 MiB or more
+// are faulted in on several threads, and registered on those too unless the reaper is off. It fails as
+// pincache_register() does, and then holds nothing. Since 0.2.0.
+int pincache_register_pieces(const pincache_buffer_t *buffers,
+                             size_t count,
+                             uint32_t access,
+                             uint32_t flags,
+                             void *argument,
+                             pincache_pieces_t **pieces);
+
+// How many pieces there are. Since 0.2.0.
+size_t pincache_pieces_count(const pincache_pieces_t *pieces);
+
+// The piece with this index, or NULL after the last. It is valid until the pieces are released.
+// Since 0.2.0.
+const pincache_piece_t *pincache_pieces_get(const pincache_pieces_t *pieces, size_t index);
+
+// Releases each piece as pincache_release() does, and frees `pieces`. Since 0.2.0.
+void pincache_pieces_release(pincache_pieces_t *pieces);
+
+// The same, as pincache_release_later() does. Since 0.2.0.
+void pincache_pieces_release_later(pincache_pieces_t *pieces);
+
+// Like pincache_register_with(), but never runs the register or deregister callback, nor waits for one.
+//
+// A hit gives 0 and `*reg`. A miss gives -EINPROGRESS and `*pending`, and is left to a thread of the
+// cache's own. To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
+int pincache_begin(pincache_t *cache,
+                   void *addr,
+                   size_t len,
+                   uint32_t access,
+                   uint32_t flags,
+                   void *argument,
+                   pincache_reg_t **reg,
+                   pincache_pending_t **pending);
+
+// Is to pincache_register_pieces() what pincache_begin() is to pincache_register_with(). The array is not
+// needed after the call. Since 0.2.0.
+int pincache_begin_pieces(const pincache_buffer_t *buffers,
+                          size_t count,
+                          uint32_t access,
+                          uint32_t flags,
+                          void *argument,
+                          pincache_pieces_t **pieces,
+                          pincache_pending_t **pending);
+
+// Gives 0 once the request has ended, well or not, and -ETIMEDOUT until then.
+//
+// A `timeout_ms` of 0 polls, and a negative one waits without limit. Inside a callback it only polls.
+// Since 0.2.0.
+int pincache_pending_wait(const pincache_pending_t *pending,
+                          int timeout_ms);
+
+// Adds 1 to the eventfd `fd` when the request has ended, or at once if it has.
+//
+// Many requests may share one descriptor. Keep it open until `pending` has been taken or freed. A second
+// call replaces the first. Since 0.2.0.
+int pincache_pending_notify(pincache_pending_t *pending,
+                            int fd);
+
+// Gives the result of a pincache_begin(), as pincache_register() would, and waits for it if need be.
+//
+// It frees `pending` whether or not the request succeeded, unless an argument is invalid. Since 0.2.0.
+int pincache_pending_take(pincache_pending_t *pending,
+                          pincache_reg_t **reg);
+
+// The same for a pincache_begin_pieces(). Since 0.2.0.
+int pincache_pending_take_pieces(pincache_pending_t *pending, pincache_pieces_t **pieces);
+
+// Gives a request up, without waiting or running a callback. Only its waiting for room ends: it goes on
+// as a prefetch, so the register callback may still get its `argument`. The buffer may be freed.
+// Since 0.2.0.
+void pincache_pending_free(pincache_pending_t *pending);
+
 // Releases the hold `reg`, and retires its registration so that no later request gets it.
 //
 // Other holders keep it until they release it. Other registrations of the same memory are not
-// affected. On failure `reg` is still held.
-int pincache_revoke(pincache_t *cache, pincache_reg_t *reg, pincache_revocation_t **revocation);
+// affected. On failure `reg` is still held. It may run the deregister callback, unless you keep a second
+// hold and then give that to pincache_release_later().
+int pincache_revoke(pincache_t *cache,
+                    pincache_reg_t *reg,
+                    pincache_revocation_t **revocation);
 
 // Waits until the deregister callback has returned for the revoked registration.
 //
 // A `timeout_ms` of 0 polls, and a negative one waits without limit. Gives -ETIMEDOUT while the key
 // still exists, and -EIO if the callback failed, in which case the key may still work.
 int pincache_revocation_wait(const pincache_revocation_t *revocation, int timeout_ms);
+
+// Like pincache_pending_notify(), for the end of a revocation. No other thread may use it meanwhile.
+// Since 0.2.0.
+int pincache_revocation_notify(pincache_revocation_t *revocation,
+                               int fd);
 
 // Frees a revocation, finished or not. The registration stays retired.
 void pincache_revocation_free(pincache_revocation_t *revocation);
@@ -393,7 +549,8 @@ int pincache_list_settings(pincache_setting_fn visit,
 // The message of the latest call that failed on this thread, or "" if none has.
 //
 // It stays valid until another call fails on this thread. -ENOENT from pincache_find() and
-// pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
+// pincache_evict_one(), -EINPROGRESS, and -ETIMEDOUT from pincache_pending_wait() are answers, not
+// failures, and leave the message as it was.
 const char *pincache_last_error(void);
 
 // 1 if the latest call that failed on this thread was a request that may succeed once other holds of its

@@ -18,7 +18,8 @@ static bool out_of_memory;
 static bool is_fixed(const char *name)
 {
     static const char *const fixed[] = {"monitor", "cache_shared_mappings", "leave_pinned", "reaper",
-                                        "idle_timeout", "flush_before_fork", "max_whole_allocation"};
+                                        "idle_timeout", "flush_before_fork", "max_whole_allocation",
+                                        "max_device_bytes", "single_thread"};
     for (size_t index = 0; index < sizeof fixed / sizeof *fixed; index++)
         if (strcmp(name, fixed[index]) == 0)
             return true;

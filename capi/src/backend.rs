@@ -11,8 +11,8 @@ use crate::device::kind_and_device;
 /// What to register. Only the library fills one in, so later versions may add fields at the end.
 #[repr(C)]
 pub struct pincache_request {
-    /// With `len`: whole pages, or device allocations or a part of them. If whole pages were refused as invalid, and
-    /// only they reach a power of two from 1 MiB, it is the caller's own bytes.
+    /// With `len`: whole pages, or device allocations or a part of them. It is the caller's own bytes
+    /// for PINCACHE_FLAG_EXACT, and where only whole pages would be too long.
     pub addr: *mut c_void,
     pub len: usize,
     /// PINCACHE_ACCESS_* bits.
@@ -21,6 +21,8 @@ pub struct pincache_request {
     pub memory: u32,
     /// The device's ordinal, or 0 for host memory.
     pub device: u32,
+    /// That of the request that missed, or NULL. Since 0.2.0.
+    pub argument: *mut c_void,
 }
 
 pub type pincache_request_t = pincache_request;
@@ -75,6 +77,7 @@ impl Registrar for Callbacks {
             access: request.access().bits(),
             memory,
             device,
+            argument: ptr::with_exposed_provenance_mut(request.argument()),
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the contract of `new`; both pointers outlive the call.

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
+use std::time::Duration;
 
 use pincache::{Access, Error, ErrorKind, Region};
 
@@ -14,7 +15,8 @@ use crate::{message, reserve};
 /// The message of the latest call that failed on this thread, or "" if none has.
 ///
 /// It stays valid until another call fails on this thread. -ENOENT from pincache_find() and
-/// pincache_evict_one() is an answer, not a failure, and leaves the message as it was.
+/// pincache_evict_one(), -EINPROGRESS, and -ETIMEDOUT from pincache_pending_wait() are answers, not
+/// failures, and leave the message as it was.
 #[unsafe(no_mangle)]
 pub extern "C" fn pincache_last_error() -> *const c_char {
     message::get()
@@ -34,8 +36,19 @@ thread_local!(static IS_TRANSIENT: Cell<bool> = const { Cell::new(false) });
 pub(crate) struct Failure(c_int);
 
 impl Failure {
-    /// Nothing matched. Programs meet this in ordinary running, so it records no message.
+    /// Programs meet these three in ordinary running, so they record no message.
     pub(crate) const NOT_FOUND: Self = Self(-libc::ENOENT);
+    pub(crate) const IN_PROGRESS: Self = Self(-libc::EINPROGRESS);
+    pub(crate) const NOT_READY: Self = Self(-libc::ETIMEDOUT);
+
+    /// For a callback's code, which must not be taken for that answer.
+    pub(crate) fn unless_in_progress(self) -> Self {
+        if self.0 == Self::IN_PROGRESS.0 { Self(-libc::EIO) } else { self }
+    }
+
+    pub(crate) fn out_of_memory() -> Self {
+        Self::new(libc::ENOMEM, "out of memory")
+    }
 
     #[cold]
     #[inline(never)]
@@ -68,6 +81,7 @@ impl From<Error> for Failure {
             ErrorKind::Unmapped => cause_or(libc::EFAULT),
             ErrorKind::Exhausted => cause_or(libc::ENOMEM),
             ErrorKind::MonitorUnavailable => libc::ENOTSUP,
+            ErrorKind::TooLarge => libc::E2BIG,
             ErrorKind::Busy => libc::EBUSY,
             ErrorKind::Closed => libc::EBADF,
             ErrorKind::Forked => libc::ECHILD,
@@ -103,7 +117,7 @@ pub(crate) fn or_else<T>(fallback: T, body: impl FnOnce() -> Option<T>) -> T {
 
 /// What `make` gives, or -ENOMEM if memory is short. The result is then dropped.
 pub(crate) fn allocating<T>(make: impl FnOnce() -> T) -> Result<T, Failure> {
-    reserve::needing_memory(make).ok_or_else(|| Failure::new(libc::ENOMEM, "out of memory"))
+    reserve::needing_memory(make).ok_or_else(Failure::out_of_memory)
 }
 
 /// Runs foreign code that the Rust library does not, such as a visitor, with `pthread_cancel` put off.
@@ -154,6 +168,11 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a 
     unsafe { CStr::from_ptr(pointer) }
         .to_str()
         .map_err(|_| Failure::new(libc::EINVAL, format_args!("`{name}` is not UTF-8")))
+}
+
+/// A negative one has no limit.
+pub(crate) fn timeout(milliseconds: c_int) -> Duration {
+    u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis)
 }
 
 #[inline(always)]

@@ -57,7 +57,8 @@ pub unsafe extern "C" fn pincache_create(
 /// your hook from reaching the cache first.
 ///
 /// -EIO means that the cache is gone, but `dereg` failed at some time in its life. After any other
-/// failure the cache is as it was: -EBUSY while a registration is held, -EDEADLK inside a callback.
+/// failure the cache is as it was: -EBUSY while a registration is held or a request is
+/// pending, -EDEADLK inside a callback. Prefetches are no obstacle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_destroy(cache: *mut pincache_t) -> c_int {
     status(|| {

@@ -15,6 +15,12 @@ mod cache;
 #[allow(dead_code, reason = "the access bits are there for the header")]
 mod registration;
 
+mod request;
+
+mod pieces;
+
+mod pending;
+
 mod revocation;
 
 mod backend;
@@ -28,5 +34,7 @@ mod setting;
 mod boundary;
 
 mod message;
+
+mod notifier;
 
 mod reserve;

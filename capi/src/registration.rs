@@ -5,11 +5,12 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use pincache::{Mode, Registration};
+use pincache::{Options, Region, Registration};
 
 use crate::backend::Callbacks;
 use crate::boundary::{Failure, borrow, non_null, or_else, requested, rights, start_of, status};
 use crate::cache::pincache_t;
+use crate::request::{options, plain};
 
 /// Access bits have the values of libibverbs' flags. Local read is implied. A hit has at least the
 /// rights that were asked for.
@@ -20,17 +21,12 @@ pub const PINCACHE_ACCESS_REMOTE_ATOMIC: u32 = 8;
 /// An attribute, not a right: a hit matches it exactly.
 pub const PINCACHE_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
-/// Register just these pages and rights, share them with nobody, and deregister on release.
-pub const PINCACHE_FLAG_BYPASS: u32 = 1;
-/// Register anew, let other requests share it while it is held, and deregister at the last release.
-pub const PINCACHE_FLAG_PERSISTENT: u32 = 2;
-
 pub struct pincache_reg(());
 
 /// One hold on a registration. Two holds on one registration may or may not be the same pointer.
 pub type pincache_reg_t = pincache_reg;
 
-type Hold = Registration<'static, Callbacks>;
+pub(crate) type Hold = Registration<'static, Callbacks>;
 
 /// Takes a hold back from C.
 ///
@@ -54,10 +50,12 @@ unsafe fn peek(reg: *const pincache_reg_t) -> Option<ManuallyDrop<Hold>> {
 
 /// Takes a hold on a registration that covers the range, and registers one if the cache has none.
 ///
-/// `flags` is 0 or one PINCACHE_FLAG_*. Each success needs one pincache_release(). A key with remote
+/// `flags` has PINCACHE_FLAG_* bits, but not both BYPASS and PERSISTENT. Each success needs one pincache_release(). A key with remote
 /// rights stays valid for peers after its release: see PINCACHE_FLAG_BYPASS and pincache_revoke().
 ///
 /// - -EINVAL: a length of 0, a range that wraps, or an unknown bit in `access` or `flags`.
+///   With single_thread=on, also a miss on another thread.
+/// - -E2BIG: longer than max_registration. See pincache_register_pieces().
 /// - -EFAULT: the cache found that the range is not mapped.
 /// - -ENOMEM, or the callback's -ENOSPC or -EAGAIN: exhausted, with nothing left to evict.
 ///   pincache_last_error_is_transient() tells whether releasing other holds can help.
@@ -72,22 +70,49 @@ pub unsafe extern "C" fn pincache_register(
     flags: u32,
     reg: *mut *mut pincache_reg_t,
 ) -> c_int {
-    status(|| {
-        // SAFETY: the header's rules.
-        let cache = unsafe { borrow(cache, "cache") }?;
-        let out = non_null(reg, "reg")?;
-        let mode = match flags {
-            0 => Mode::Cached,
-            PINCACHE_FLAG_BYPASS => Mode::Bypass,
-            PINCACHE_FLAG_PERSISTENT => Mode::Persistent,
-            _ => return Err(Failure::bad_bits("flags", flags)),
-        };
-        // SAFETY: a C caller answers for its memory, and for the rights that it grants to it.
-        let hold = unsafe { cache.register_raw(requested(addr, len)?, rights(access)?, mode) }?;
-        // SAFETY: the header's rules.
-        unsafe { out.write(hold.into_raw().cast().as_ptr()) };
-        Ok(())
+    // SAFETY: the header's rules.
+    unsafe {
+        if flags != 0 {
+            return pincache_register_with(cache, addr, len, access, flags, ptr::null_mut(), reg);
+        }
+        status(|| acquire(cache, requested(addr, len)?, plain(rights(access)?), reg))
+    }
+}
+
+/// Like pincache_register(), with an `argument` for the register callback. A hit ignores it, so it must
+/// not change what a key is good for. Since 0.2.0.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub unsafe extern "C" fn pincache_register_with(
+    cache: *mut pincache_t,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    flags: u32,
+    argument: *mut c_void,
+    reg: *mut *mut pincache_reg_t,
+) -> c_int {
+    // SAFETY: the header's rules.
+    status(|| unsafe {
+        acquire(cache, requested(addr, len)?, options(access, flags, argument)?, reg)
     })
+}
+
+/// # Safety
+/// The header's rules.
+#[inline(always)]
+unsafe fn acquire(
+    cache: *mut pincache_t,
+    region: Region,
+    options: Options,
+    reg: *mut *mut pincache_reg_t,
+) -> Result<(), Failure> {
+    // SAFETY: this function's contract.
+    unsafe {
+        let (cache, out) = (borrow(cache, "cache")?, non_null(reg, "reg")?);
+        out.write(cache.acquire(region, options)?.into_raw().cast().as_ptr());
+    }
+    Ok(())
 }
 
 /// Like pincache_register(), but never registers: gives -ENOENT if the cache has nothing that fits.
@@ -144,6 +169,19 @@ pub unsafe extern "C" fn pincache_release(cache: *mut pincache_t, reg: *mut pinc
         or_else((), || {
             // SAFETY: the header's rules.
             drop(unsafe { take(reg) });
+            Some(())
+        });
+    }
+}
+
+/// Like pincache_release(), but never runs the deregister callback. What is to be deregistered counts
+/// against the limits until the reaper, a miss or pincache_collect() has done that. Since 0.2.0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_release_later(cache: *mut pincache_t, reg: *mut pincache_reg_t) {
+    if let (false, Some(reg)) = (cache.is_null(), NonNull::new(reg)) {
+        or_else((), || {
+            // SAFETY: the header's rules.
+            unsafe { take(reg) }.release_later();
             Some(())
         });
     }

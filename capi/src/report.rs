@@ -58,6 +58,8 @@ pub struct pincache_stats {
     pub idle: pincache_usage_t,
     pub dead: pincache_usage_t,
     pub uncached: pincache_usage_t,
+    /// What the deregister callback failed to give back. It counts against the limits. Since 0.2.0.
+    pub leaked_bytes: u64,
 }
 
 pub type pincache_stats_t = pincache_stats;

@@ -1,15 +1,18 @@
 //! Retiring one registration, and learning when its key is gone.
 
 use std::ffi::c_int;
-use std::time::Duration;
 
 use pincache::Revocation;
 
-use crate::boundary::{Failure, allocating, borrow, non_null, or_else, status};
+use crate::boundary::{Failure, allocating, borrow, non_null, or_else, status, timeout};
 use crate::cache::pincache_t;
+use crate::notifier::Notifier;
 use crate::registration::{pincache_reg_t, take};
 
-pub struct pincache_revocation(Revocation);
+pub struct pincache_revocation {
+    notifier: Option<Notifier>,
+    revocation: Revocation,
+}
 
 /// Tells when a revoked registration has been deregistered. It may outlive its cache.
 pub type pincache_revocation_t = pincache_revocation;
@@ -17,7 +20,8 @@ pub type pincache_revocation_t = pincache_revocation;
 /// Releases the hold `reg`, and retires its registration so that no later request gets it.
 ///
 /// Other holders keep it until they release it. Other registrations of the same memory are not
-/// affected. On failure `reg` is still held.
+/// affected. On failure `reg` is still held. It may run the deregister callback, unless you keep a second
+/// hold and then give that to pincache_release_later().
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_revoke(
     cache: *mut pincache_t,
@@ -31,7 +35,8 @@ pub unsafe extern "C" fn pincache_revoke(
         // It comes first, since revoking cannot be undone.
         let place = allocating(Box::new_uninit)?;
         // SAFETY: the header's rules.
-        let revocation = Box::write(place, pincache_revocation(unsafe { take(reg) }.revoke()));
+        let revocation = unsafe { take(reg) }.revoke();
+        let revocation = Box::write(place, pincache_revocation { notifier: None, revocation });
         // SAFETY: the header's rules.
         unsafe { out.write(Box::into_raw(revocation)) };
         Ok(())
@@ -49,13 +54,25 @@ pub unsafe extern "C" fn pincache_revocation_wait(
 ) -> c_int {
     status(|| {
         // SAFETY: the header's rules.
-        let revocation = &unsafe { borrow(revocation, "revocation") }?.0;
-        let outcome = match u64::try_from(timeout_ms) {
-            Ok(ms) => revocation.wait_timeout(Duration::from_millis(ms)),
-            Err(_) => Some(revocation.wait()),
-        };
+        let revocation = &unsafe { borrow(revocation, "revocation") }?.revocation;
+        let outcome = revocation.wait_timeout(timeout(timeout_ms));
         let timed_out = || Failure::new(libc::ETIMEDOUT, "the revoked key still exists");
         Ok(outcome.ok_or_else(timed_out)??)
+    })
+}
+
+/// Like pincache_pending_notify(), for the end of a revocation. No other thread may use it meanwhile.
+/// Since 0.2.0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_revocation_notify(
+    revocation: *mut pincache_revocation_t,
+    fd: c_int,
+) -> c_int {
+    status(|| {
+        // SAFETY: the header's rules, and no other thread uses it.
+        let it = unsafe { non_null(revocation, "revocation")?.as_mut() };
+        it.notifier = Some(Notifier::watch(&mut it.revocation, fd)?.0);
+        Ok(())
     })
 }
 

@@ -1,17 +1,18 @@
 //! The budget's lock. Its guard deregisters what was condemned under it, with the lock dropped.
 
 use std::sync::{Arc, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
 use std::{iter, mem};
 
 use super::limits::Limits;
 use super::state::BudgetState;
 use crate::entry::{Entry, EntryPtr, Reference, thread_id};
-use crate::monitor::{FastPathCheck, Watch};
+use crate::monitor::FastPathCheck;
 use crate::os::cancel::NoCancel;
 use crate::os::exit;
-use crate::store::callback::{Backend, guarded};
-use crate::store::outcome::Outcome;
-use crate::store::{Arbiter, Store};
+use crate::store::callback::guarded;
+use crate::store::{Arbiter, Fittings, Outcome, Store, When};
 use crate::sync::{Condvar, Counter, Mutex, MutexGuard, lock, poll, size};
 
 /// How many entries a call works on before it lets other threads have the lock.
@@ -28,12 +29,16 @@ struct Inner {
     /// How often a reaper has left a part of its batch to others, because `exit` had begun.
     hand_backs: u64,
     waiters: usize,
+    /// The count of vacancies that those who wait for room were last woken for.
+    announced_vacancies: u64,
+    room_waiters: usize,
 }
 
 /// What the caches with one budget share.
 pub(crate) struct BudgetShared {
     inner: Mutex<Inner>,
     changed: Condvar,
+    vacated: Condvar,
     /// How many threads have had to wait for the lock, and how many of those have got it since.
     contended: [Counter; 2],
     pub(crate) limits: Limits,
@@ -43,10 +48,19 @@ pub(crate) struct BudgetShared {
 impl BudgetShared {
     pub(crate) fn new(limits: Limits, process: FastPathCheck) -> Self {
         let state = BudgetState::new(limits);
-        let inner = Inner { state, batches: Vec::new(), next_ticket: 0, hand_backs: 0, waiters: 0 };
+        let inner = Inner {
+            state,
+            batches: Vec::new(),
+            next_ticket: 0,
+            hand_backs: 0,
+            waiters: 0,
+            announced_vacancies: 0,
+            room_waiters: 0,
+        };
         Self {
             inner: Mutex::new(inner),
             changed: Condvar::new(),
+            vacated: Condvar::new(),
             contended: Default::default(),
             limits,
             process,
@@ -76,6 +90,7 @@ impl BudgetShared {
             inner: Some(self.lock_inner()),
             steps: 0,
             caller: Caller::Program,
+            deregisters: When::Now,
             deferred_drops: Vec::new(),
             _no_cancel: NoCancel::new(),
         })
@@ -89,31 +104,56 @@ impl BudgetShared {
         Some(budget)
     }
 
-    pub(crate) fn is_forked(&self) -> bool {
-        self.process.is_forked()
+    /// Read it before a request, for [`Self::await_vacancy`].
+    pub(crate) fn vacancies(&self) -> u64 {
+        self.lock().map_or(0, |mut budget| budget.state().registry.vacancies)
+    }
+
+    /// Sleeps for at most `timeout`, unless there has been a vacancy since they were `seen`.
+    pub(crate) fn await_vacancy(&self, seen: u64, timeout: Duration) {
+        let mut inner = self.lock_inner();
+        if inner.state.registry.vacancies == seen {
+            inner.room_waiters += 1;
+            inner =
+                self.vacated.wait_timeout(inner, timeout).unwrap_or_else(PoisonError::into_inner).0;
+            inner.room_waiters -= 1;
+        }
+    }
+
+    /// Ends each [`Self::await_vacancy`].
+    pub(crate) fn interrupt_waits(&self) {
+        self.lock().into_iter().for_each(|mut budget| budget.state().registry.vacancies += 1);
     }
 
     /// Makes the store of a new cache, unless this is a forked child.
-    pub(crate) fn join(
-        self: &Arc<Self>,
-        backend: Arc<dyn Backend>,
-        watch: &Arc<dyn Watch>,
-    ) -> Option<Arc<Store>> {
-        Some(self.lock()?.state().add_member(self.clone(), backend, watch))
+    pub(crate) fn join(self: &Arc<Self>, fittings: Fittings) -> Option<Arc<Store>> {
+        Some(self.lock()?.state().add_member(self.clone(), fittings))
     }
 }
 
 impl Arbiter for BudgetShared {
-    fn revoke(&self, entry: Entry<'_>, outcome: Arc<Outcome>) -> FastPathCheck {
+    fn is_forked(&self) -> bool {
+        self.process.is_forked()
+    }
+
+    fn revoke(&self, entry: Entry<'_>, outcome: Arc<Outcome>) {
         if let Some(mut budget) = self.lock() {
             budget.state().registry.revoke(entry, outcome);
         }
-        self.process
     }
 
-    fn release(self: Arc<Self>, reference: Reference) {
+    fn release(self: Arc<Self>, reference: Reference, deregister: When) {
         if let Some(mut budget) = self.lock() {
+            budget.deregisters = deregister;
             budget.state().registry.release(reference);
+        }
+    }
+
+    fn deregister_postponed(&self) {
+        if let Some(mut budget) = self.lock() {
+            while budget.state().resume_any() {
+                budget.pause_if_due();
+            }
         }
     }
 
@@ -141,6 +181,7 @@ pub(crate) struct BudgetGuard<'a> {
     /// Since the lock was last taken.
     steps: usize,
     caller: Caller,
+    deregisters: When,
     /// Values whose destructors are user code. This thread drops them once it has let go for good.
     deferred_drops: Vec<Box<dyn Send>>,
     /// Last, so that it also covers those destructors.
@@ -201,6 +242,12 @@ impl<'a> BudgetGuard<'a> {
         if mem::take(&mut inner.state.changed) && inner.waiters > 0 {
             self.shared.changed.notify_all();
         }
+        let vacancies = inner.state.registry.vacancies;
+        if mem::replace(&mut inner.announced_vacancies, vacancies) != vacancies
+            && inner.room_waiters > 0
+        {
+            self.shared.vacated.notify_all();
+        }
         if mem::take(&mut inner.state.registry.needs_timer) {
             inner.state.wake_reapers();
         }
@@ -228,8 +275,9 @@ impl<'a> BudgetGuard<'a> {
             self.caller = Caller::ReaperDuringExit;
             return;
         }
+        let postpones_all = self.deregisters == When::Later;
         let inner = self.inner();
-        let mut batch = inner.state.registry.take_condemned();
+        let mut batch = inner.state.take_condemned(|store| postpones_all || !store.is_at_home());
         let ticket = inner.next_ticket;
         inner.next_ticket += 1;
         inner.batches.push(ticket);
@@ -269,6 +317,12 @@ impl<'a> BudgetGuard<'a> {
         iter::from_fn(|| batch.pop()).for_each(|left| inner.state.registry.list(left));
         inner.batches.retain(|other| *other != ticket);
         inner.state.notify();
+        if !inner.state.registry.wakers.is_empty() {
+            let wakers = mem::take(&mut inner.state.registry.wakers);
+            self.step_out(|| {
+                wakers.into_iter().for_each(|it| _ = guarded(budget, || Waker::wake(it)))
+            });
+        }
     }
 
     /// Whether it is safe to wait for other calls. While a callback of this thread has yet to return

@@ -3,39 +3,63 @@
 use std::ops::{AddAssign, SubAssign};
 use std::time::Duration;
 
+use super::lru::Pool;
 use crate::entry::Entry;
 
-/// Bytes are those of host memory, since only they are locked.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Amount {
+    /// Of host memory, since only that is locked.
     pub(crate) bytes: usize,
+    /// As `bytes`, without the entries that are too large to be cached. Those push no others out.
+    pub(crate) cacheable_bytes: usize,
+    /// The same of device memory.
+    pub(crate) device_bytes: usize,
     pub(crate) regions: usize,
 }
 
 impl Amount {
-    pub(crate) fn of(entry: Entry<'_>) -> Self {
-        let on_device = entry.state.load().is_device();
-        Self { bytes: if on_device { 0 } else { entry.region().len() }, regions: 1 }
+    pub(crate) const UNLIMITED: Self = Self {
+        bytes: usize::MAX,
+        cacheable_bytes: usize::MAX,
+        device_bytes: usize::MAX,
+        regions: usize::MAX,
+    };
+
+    /// Where entries must go for this to fit beside `used`, unless it does. An excess of what it does not
+    /// need is no obstacle.
+    #[inline]
+    pub(super) fn lacks(self, used: Self, limit: Self) -> Option<Pool> {
+        let lacks = |part: fn(Self) -> usize| part(self) > part(limit).saturating_sub(part(used));
+        match () {
+            () if lacks(|it| it.bytes) || lacks(|it| it.cacheable_bytes) => Some(Pool::Host),
+            () if lacks(|it| it.device_bytes) => Some(Pool::Device),
+            () => lacks(|it| it.regions).then_some(Pool::Any),
+        }
     }
 
-    pub(super) fn fits(self, used: Self, limit: Self) -> bool {
-        // An excess of host bytes is no reason to refuse device memory.
-        self.bytes <= limit.bytes.saturating_sub(used.bytes)
-            && self.regions <= limit.regions.saturating_sub(used.regions)
+    #[inline]
+    pub(crate) fn fits(self, used: Self, limit: Self) -> bool {
+        self.lacks(used, limit).is_none()
+    }
+
+    #[inline(always)]
+    fn combine(&mut self, other: Self, with: impl Fn(usize, usize) -> usize) {
+        self.bytes = with(self.bytes, other.bytes);
+        self.cacheable_bytes = with(self.cacheable_bytes, other.cacheable_bytes);
+        self.device_bytes = with(self.device_bytes, other.device_bytes);
+        self.regions = with(self.regions, other.regions);
     }
 }
 
 impl AddAssign for Amount {
     fn add_assign(&mut self, other: Self) {
-        self.bytes += other.bytes;
-        self.regions += other.regions;
+        self.combine(other, |own, other| own + other);
     }
 }
 
 impl SubAssign for Amount {
     fn sub_assign(&mut self, other: Self) {
-        self.bytes -= other.bytes;
-        self.regions -= other.regions;
+        self.combine(other, |own, other| own - other);
     }
 }
 
@@ -44,6 +68,29 @@ impl SubAssign for Amount {
 pub(crate) struct Limits {
     pub(crate) soft: Amount,
     pub(crate) hard: Amount,
+    /// The largest registration that is cached.
+    pub(crate) entry_bytes: usize,
     pub(crate) idle_regions: usize,
     pub(crate) idle_timeout: Option<Duration>,
+    pub(crate) page_size: usize,
+}
+
+impl Limits {
+    #[inline]
+    pub(crate) fn is_oversize(&self, entry: Entry<'_>) -> bool {
+        entry.registered().len() > self.entry_bytes
+    }
+
+    #[inline]
+    pub(crate) fn cost(&self, entry: Entry<'_>) -> Amount {
+        let (region, mut cost) = (entry.registered(), Amount { regions: 1, ..Amount::default() });
+        let if_cacheable = |bytes| if self.is_oversize(entry) { 0 } else { bytes };
+        if entry.state.load().is_device() {
+            cost.device_bytes = if_cacheable(region.len());
+        } else {
+            cost.bytes = region.whole_pages(self.page_size).unwrap_or(region).len();
+            cost.cacheable_bytes = if_cacheable(cost.bytes);
+        }
+        cost
+    }
 }

@@ -21,6 +21,8 @@ const LONGEST_SEARCH: usize = 2048;
 
 pub(super) struct Oldest {
     pub(super) entry: EntryPtr,
+    /// The tick of its last use.
+    pub(super) used: u64,
     /// It is only the oldest of those that the search has seen. The next one goes on from there.
     pub(super) is_guess: bool,
 }
@@ -51,38 +53,21 @@ impl List {
     }
 }
 
-pub(super) struct Lru {
-    pub(super) clock: Arc<Clock>,
+/// The entries of one kind of memory.
+struct Calendar {
     lists: [List; LISTS as usize],
     /// The tick of the oldest list, which also has whatever is older than that.
     oldest_tick: u64,
     len: usize,
-    pushes_this_tick: usize,
 }
 
-impl Lru {
-    pub(super) fn new() -> Self {
-        Self {
-            clock: Arc::default(),
-            lists: [List::default(); LISTS as usize],
-            oldest_tick: 0,
-            len: 0,
-            pushes_this_tick: 0,
-        }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.len
-    }
-
+impl Calendar {
     fn list(&mut self, tick: u64) -> &mut List {
         &mut self.lists[(tick % LISTS) as usize]
     }
 
-    /// Ends the current tick, and returns it.
-    pub(super) fn tick(&mut self) -> u64 {
-        let ended = self.clock.now();
-        // The new tick needs the oldest one's list, whose entries go in front of the next.
+    /// The next tick may need the oldest one's list, whose entries then go in front of the next.
+    fn end_tick(&mut self, ended: u64) {
         if ended + 1 - self.oldest_tick == LISTS {
             let expired = std::mem::take(self.list(self.oldest_tick));
             self.oldest_tick += 1;
@@ -93,27 +78,10 @@ impl Lru {
                 next.oldest = expired.oldest;
             }
         }
-        self.clock.tick();
-        self.pushes_this_tick = 0;
-        ended
-    }
-
-    /// Adds `entry` as the most recently used.
-    ///
-    /// # Safety
-    /// It is in no LRU, and stays in its tree until it has been removed from this one.
-    pub(super) unsafe fn push(&mut self, entry: Entry<'_>) {
-        if self.pushes_this_tick >= (self.len / TICKS_PER_TURNOVER).max(1) {
-            self.tick();
-        }
-        self.pushes_this_tick += 1;
-        self.clock.stamp(&entry);
-        // SAFETY: the caller's promise.
-        unsafe { self.append(entry, self.clock.now()) };
     }
 
     /// # Safety
-    /// As [`Self::push`].
+    /// As [`Lru::push`].
     unsafe fn append(&mut self, entry: Entry<'_>, tick: u64) {
         let list = self.list(tick);
         // SAFETY: the caller's promise.
@@ -125,47 +93,126 @@ impl Lru {
     }
 
     /// # Safety
-    /// `entry` is in this LRU.
-    pub(super) unsafe fn remove(&mut self, entry: Entry<'_>) {
+    /// `entry` is in this calendar.
+    unsafe fn remove(&mut self, entry: Entry<'_>, clock: &Clock) {
         // SAFETY: the LRU has its links to itself (entry rule 4).
         let (older, newer) = unsafe { (entry.cold().older.get(), entry.cold().newer.get()) };
         // Only an entry at an end changes its list's head, and only then must the list be found.
-        let mut ticks = self.oldest_tick..self.clock.now() + 1;
+        let mut ticks = self.oldest_tick..clock.now() + 1;
         let tick = match (older, newer) {
             (None, _) => ticks.find(|tick| self.list(*tick).oldest == Some(entry.ptr())),
             (_, None) => ticks.rfind(|tick| self.list(*tick).newest == Some(entry.ptr())),
             _ => None,
         };
-        // SAFETY: its neighbours are in the LRU too.
+        // SAFETY: its neighbours are in the calendar too.
         unsafe { self.list(tick.unwrap_or_default()).join(older, newer) };
         self.len -= 1;
     }
 
-    /// The least recently used entry. It stays on the list.
-    pub(super) fn oldest(&mut self) -> Option<Oldest> {
-        let (mut moved, mut guess) = (0, None);
+    fn oldest(&mut self, clock: &Clock) -> Option<Oldest> {
+        let (mut moved, mut guess) = (0, None::<Oldest>);
         while self.len > 0 && moved < LONGEST_SEARCH {
             let Some(oldest) = self.list(self.oldest_tick).oldest else {
                 self.oldest_tick += 1;
                 continue;
             };
-            // SAFETY: it is in this LRU, and so in its tree.
+            // SAFETY: it is in this calendar, and so in its tree.
             unsafe {
                 let entry = oldest.as_ref();
-                let used = self.clock.last_use(&entry);
+                let used = clock.last_use(&entry);
                 if used <= self.oldest_tick {
-                    return Some(Oldest { entry: oldest, is_guess: false });
+                    return Some(Oldest { entry: oldest, used, is_guess: false });
                 }
-                self.remove(entry);
+                self.remove(entry, clock);
                 self.append(entry, used);
                 moved += 1;
-                if guess.is_none_or(|(_, earliest)| used < earliest) {
-                    guess = Some((oldest, used));
+                if guess.as_ref().is_none_or(|guess| used < guess.used) {
+                    guess = Some(Oldest { entry: oldest, used, is_guess: true });
                 }
             }
         }
-        guess.map(|(entry, _)| Oldest { entry, is_guess: true })
+        guess
     }
+}
+
+/// Which entries would free what is short.
+#[derive(Clone, Copy)]
+pub(super) enum Pool {
+    Host,
+    Device,
+    Any,
+}
+
+pub(super) struct Lru {
+    pub(super) clock: Arc<Clock>,
+    /// Of host memory, and of device memory.
+    calendars: Box<[Calendar; 2]>,
+    pushes_this_tick: usize,
+}
+
+impl Lru {
+    pub(super) fn new() -> Self {
+        const EMPTY: Calendar = Calendar {
+            lists: [List { oldest: None, newest: None }; LISTS as usize],
+            oldest_tick: 0,
+            len: 0,
+        };
+        Self { clock: Arc::default(), calendars: Box::new([EMPTY; 2]), pushes_this_tick: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.calendars[0].len + self.calendars[1].len
+    }
+
+    /// Ends the current tick, and returns it.
+    pub(super) fn tick(&mut self) -> u64 {
+        let ended = self.clock.now();
+        self.calendars.iter_mut().for_each(|calendar| calendar.end_tick(ended));
+        self.clock.tick();
+        self.pushes_this_tick = 0;
+        ended
+    }
+
+    /// Adds `entry` as the most recently used.
+    ///
+    /// # Safety
+    /// It is in no LRU, and stays in its tree until it has been removed from this one.
+    pub(super) unsafe fn push(&mut self, entry: Entry<'_>) {
+        if self.pushes_this_tick >= (self.len() / TICKS_PER_TURNOVER).max(1) {
+            self.tick();
+        }
+        self.pushes_this_tick += 1;
+        self.clock.stamp(&entry);
+        // SAFETY: the caller's promise.
+        unsafe { self.calendars[place_of(entry)].append(entry, self.clock.now()) };
+    }
+
+    /// # Safety
+    /// `entry` is in this LRU.
+    pub(super) unsafe fn remove(&mut self, entry: Entry<'_>) {
+        // SAFETY: the caller's promise, and an entry's kind of memory never changes.
+        unsafe { self.calendars[place_of(entry)].remove(entry, &self.clock) };
+    }
+
+    /// The least recently used entry of `pool`. It stays on the list.
+    pub(super) fn oldest(&mut self, pool: Pool) -> Option<Oldest> {
+        let [host, device] = &mut *self.calendars;
+        match pool {
+            Pool::Host => host.oldest(&self.clock),
+            Pool::Device => device.oldest(&self.clock),
+            Pool::Any => match (host.oldest(&self.clock), device.oldest(&self.clock)) {
+                (Some(one), Some(other)) => {
+                    let is_guess = one.is_guess || other.is_guess;
+                    Some(Oldest { is_guess, ..if other.used < one.used { other } else { one } })
+                }
+                (one, other) => one.or(other),
+            },
+        }
+    }
+}
+
+fn place_of(entry: Entry<'_>) -> usize {
+    entry.state.load().is_device().into()
 }
 
 #[cfg(all(test, not(pincache_loom)))]

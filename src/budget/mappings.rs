@@ -7,6 +7,7 @@
 use std::mem;
 
 use super::guard::BudgetGuard;
+use super::lru::Pool;
 use crate::os::mappings;
 
 /// So few entries are never the cause. They are left alone, so that a crowded process still gets hits.
@@ -62,7 +63,7 @@ impl BudgetGuard<'_> {
         while count > limit / 2 {
             let registry = &self.state().registry;
             let most = quota.min(registry.pinned.regions.saturating_sub(HARMLESS_ENTRIES));
-            let evicted = (0..most).take_while(|_| self.step_towards_room()).count();
+            let evicted = (0..most).take_while(|_| self.step_towards_room(Pool::Host)).count();
             if evicted == 0 {
                 break;
             }

@@ -21,25 +21,8 @@ mod retry;
 mod state;
 mod sweep;
 
-use std::fmt;
-use std::sync::Arc;
-
 pub(crate) use guard::{BudgetGuard, BudgetShared};
 pub(crate) use limits::{Amount, Limits};
 pub(crate) use registry::Registry;
 pub(crate) use retry::RetryState;
 pub(crate) use state::BudgetState;
-
-/// The limits and the LRU order of a cache, for others to join with
-/// [`Builder::budget`](crate::Builder::budget).
-///
-/// The registrations of all its caches count against the limits, and a cache that needs room evicts
-/// the least recently used of them all. So each registrar can be called by users of the other caches.
-#[derive(Clone)]
-pub struct Budget(pub(crate) Arc<BudgetShared>);
-
-impl fmt::Debug for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Budget").finish_non_exhaustive()
-    }
-}

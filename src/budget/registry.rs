@@ -5,18 +5,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::task::Waker;
 use std::{io, mem};
 
 use super::batch::Batch;
 use super::limits::{Amount, Limits};
-use super::lru::{Lru, Oldest};
+use super::lru::{Lru, Oldest, Pool};
 use crate::entry::clock::Clock;
 use crate::entry::state::{Evicted, Lifetime, Released, Retired};
 use crate::entry::thread_id::BudgetId;
 use crate::entry::{Condemned, Entry, EntryPtr, Reference};
 use crate::monitor::Change;
-use crate::store::Store;
-use crate::store::outcome::Outcome;
+use crate::store::{Outcome, Store};
 
 /// With fewer, coalescing would soon leave a single entry, which any `free` takes away whole.
 const FEWEST_KEYS_TO_LACK: usize = 8;
@@ -26,7 +26,11 @@ pub(crate) struct Registry {
     lru: Lru,
     /// All that is registered or being registered, dead entries included.
     pub(crate) pinned: Amount,
-    /// How often that has been added to.
+    /// The part of that which registrars have failed to deregister.
+    pub(crate) leaked: Amount,
+    /// Counts the events after which a request that found no room may find some.
+    pub(super) vacancies: u64,
+    /// How often `pinned` has been added to.
     pub(super) charges: u64,
     /// Condemned since the lock was taken, and the room that they will free.
     condemned: Batch,
@@ -40,6 +44,8 @@ pub(crate) struct Registry {
     /// Who waits for which entry's deregistration, by the entry's address. Unlike a hash table it
     /// never needs a large allocation.
     revocations: BTreeMap<usize, Vec<Arc<Outcome>>>,
+    /// The tasks of the revocations that have ended, for the guard to wake.
+    pub(super) wakers: Vec<Waker>,
     /// The LRU was empty and no longer is, so the idle timeout must start to run.
     pub(super) needs_timer: bool,
 }
@@ -50,6 +56,9 @@ impl Registry {
             limits,
             lru: Lru::new(),
             pinned: Amount::default(),
+            leaked: Amount::default(),
+            vacancies: 0,
+            wakers: Vec::new(),
             condemned: Batch::default(),
             condemned_amount: Amount::default(),
             charges: 0,
@@ -82,7 +91,7 @@ impl Registry {
     /// The caller created the entry, and has given it its handle.
     pub(super) unsafe fn complete(&mut self, entry: Entry<'_>, lifetime: Lifetime) {
         let Store { registered_bytes, counters, .. } = self.store_of(entry);
-        registered_bytes.set(registered_bytes.get().wrapping_add(entry.region().len() as u64));
+        registered_bytes.set(registered_bytes.get().wrapping_add(entry.registered().len() as u64));
         counters.peak_bytes.set(counters.peak_bytes.get().max(registered_bytes.get()));
         if self.pinned.regions > self.keys {
             self.keys = usize::MAX;
@@ -102,9 +111,10 @@ impl Registry {
     unsafe fn enter_lru(&mut self, entry: Entry<'_>) {
         // SAFETY: the caller's promise. It is unlinked before it is condemned (entry rule 4).
         unsafe { self.lru.push(entry) };
+        self.vacancies += 1;
         self.needs_timer |= self.lru.len() == 1 && self.limits.idle_timeout.is_some();
         while self.lru.len() > self.limits.idle_regions {
-            self.try_evict_oldest();
+            self.try_evict_oldest(Pool::Any);
         }
     }
 
@@ -218,21 +228,20 @@ impl Registry {
     }
 
     /// As [`Self::try_evict`], for the oldest entry. `None` if there is none.
-    pub(super) fn try_evict_oldest(&mut self) -> Option<bool> {
+    pub(super) fn try_evict_oldest(&mut self, pool: Pool) -> Option<bool> {
         // SAFETY: an entry of the LRU is in its tree, and only the state removes any.
-        let oldest = unsafe { self.lru.oldest()?.entry.as_ref() };
+        let oldest = unsafe { self.lru.oldest(pool)?.entry.as_ref() };
         Some(self.try_evict(oldest))
     }
 
     /// One step of evicting all that has been unused since `tick`. `None` if that is done, and otherwise
     /// whether the step was a long one.
     pub(super) fn evict_if_unused_since(&mut self, tick: u64) -> Option<bool> {
-        let Oldest { entry, is_guess } = self.lru.oldest()?;
-        // SAFETY: as above.
-        let entry = unsafe { entry.as_ref() };
-        let is_unused = self.lru.clock.last_use(&entry) <= tick;
+        let Oldest { entry, used, is_guess } = self.lru.oldest(Pool::Any)?;
+        let is_unused = used <= tick;
         if is_unused {
-            self.try_evict(entry);
+            // SAFETY: as above.
+            self.try_evict(unsafe { entry.as_ref() });
         }
         (is_unused || is_guess).then_some(is_guess)
     }
@@ -262,7 +271,7 @@ impl Registry {
 
     pub(super) fn list(&mut self, condemned: Condemned) {
         if !condemned.entry().state.load().is_pending() {
-            self.condemned_amount += Amount::of(condemned.entry());
+            self.condemned_amount += self.limits.cost(condemned.entry());
             self.condemnations += 1;
         }
         self.condemned.push(condemned);
@@ -290,22 +299,43 @@ impl Registry {
         mem::take(&mut self.condemned)
     }
 
-    /// Frees the room of an entry that the registrar has had, and tells those who wait for that.
-    pub(super) fn note_deregistered(&mut self, entry: Entry<'_>, failure: Option<&Arc<io::Error>>) {
-        let store = self.store_of(entry);
-        if !entry.state.load().is_pending() {
-            self.pinned -= Amount::of(entry);
-            self.deregistrations += 1;
-            let bytes = &store.registered_bytes;
-            bytes.set(bytes.get().wrapping_sub(entry.region().len() as u64));
-        }
-        if let Some(failure) = failure {
-            store.counters.failed_deregistrations.bump();
-            store.first_failed_deregistration.get_or_init(|| failure.clone());
+    /// Frees the room of an entry that the registrar has had, and tells those who wait for that. The
+    /// result is what goes on counting, because the registrar has failed.
+    pub(super) fn note_deregistered(
+        &mut self,
+        entry: Entry<'_>,
+        failure: Option<&Arc<io::Error>>,
+    ) -> Option<Amount> {
+        let Store { counters, registered_bytes, first_failed_deregistration, .. } =
+            self.store_of(entry);
+        if entry.state.load().is_pending() {
+            return None;
         }
         if !self.revocations.is_empty() {
             let waiting = self.revocations.remove(&entry.ptr().as_raw().addr().get());
-            waiting.iter().flatten().for_each(|outcome| outcome.announce(failure.cloned()));
+            let announce =
+                |outcome: &Arc<Outcome>| outcome.send(failure.cloned().map_or(Ok(()), Err));
+            self.wakers.extend(waiting.iter().flatten().flat_map(announce).flatten());
         }
+        let (cost, len) = (self.limits.cost(entry), entry.registered().len() as u64);
+        self.deregistrations += 1;
+        self.vacancies += 1;
+        if let Some(failure) = failure {
+            counters.failed_deregistrations.bump();
+            counters.leaked_bytes.set(counters.leaked_bytes.get().saturating_add(len));
+            first_failed_deregistration.get_or_init(|| failure.clone());
+            self.leaked += cost;
+            return Some(cost);
+        }
+        self.pinned -= cost;
+        registered_bytes.set(registered_bytes.get().wrapping_sub(len));
+        None
+    }
+
+    /// A registrar has gone, and has presumably taken along what it failed to deregister.
+    pub(super) fn forget_leaks(&mut self, leaked: Amount) {
+        self.pinned -= leaked;
+        self.leaked -= leaked;
+        self.vacancies += 1;
     }
 }

@@ -2,6 +2,8 @@
 
 use super::guard::BudgetGuard;
 use super::limits::Amount;
+use super::lru::Pool;
+use super::registry::Registry;
 use crate::error::Shortage;
 
 /// The lock is dropped while entries are deregistered, so other misses can take the room that a
@@ -39,7 +41,10 @@ impl BudgetGuard<'_> {
         cost: Amount,
         retry: &mut RetryState,
     ) -> bool {
-        let soft = self.state().registry.limits.soft;
+        let Registry { limits, leaked, .. } = &self.state().registry;
+        // Leaked keys take no place in the cache, or a few would end all caching.
+        let regions = limits.soft.regions.saturating_add(leaked.regions).min(limits.hard.regions);
+        let soft = Amount { regions, ..limits.soft };
         self.charge(cost, soft, retry)
     }
 
@@ -73,12 +78,14 @@ impl BudgetGuard<'_> {
 
     fn make_room(&mut self, cost: Amount, limit: Amount, retry: &mut RetryState) -> bool {
         // What could never fit evicts nothing.
-        if !cost.fits(Amount::default(), limit) {
+        if !cost.fits(self.state().registry.leaked, limit) {
             return false;
         }
         while !cost.fits(self.state().registry.pinned, limit) {
             let mut charges = self.state().registry.charges;
-            while !cost.fits(self.state().registry.staying(), limit) && self.step_towards_room() {
+            while let Some(pool) = cost.lacks(self.state().registry.staying(), limit)
+                && self.step_towards_room(pool)
+            {
                 // Other requests have taken room during a pause.
                 if charges != self.state().registry.charges {
                     self.count_round(retry);
@@ -101,11 +108,13 @@ impl BudgetGuard<'_> {
         retry.exhaustions += 1;
         let registry = &mut self.state().registry;
         // Near the limit on bytes, that is the likelier cause. The count includes this request.
-        if retry.exhaustions == 1 && registry.pinned.bytes < registry.limits.soft.bytes / 2 {
+        if retry.exhaustions == 1
+            && registry.pinned.bytes < registry.limits.soft.cacheable_bytes / 2
+        {
             registry.keys = registry.pinned.regions - 1;
         }
         let goal = self.state().registry.condemnations + quota;
-        while self.state().registry.condemnations < goal && self.step_towards_room() {}
+        while self.state().registry.condemnations < goal && self.step_towards_room(Pool::Any) {}
         if self.let_room_come_free(retry) {
             return true;
         }

@@ -1,16 +1,16 @@
 //! What the budget's lock guards. Nothing here drops the lock or runs user code.
 
-use std::io;
 use std::sync::Arc;
+use std::{io, iter};
 
-use super::limits::Limits;
+use super::batch::Batch;
+use super::limits::{Amount, Limits};
 use super::registry::Registry;
 use crate::entry::state::Lifetime;
 use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered};
 use crate::error::Cause;
-use crate::monitor::{Subscription, Watch};
-use crate::store::callback::Backend;
-use crate::store::{Arbiter, Store};
+use crate::monitor::Subscription;
+use crate::store::{Arbiter, Fittings, Store};
 use crate::tree::{View, Writer};
 use crate::{Error, Region};
 
@@ -22,6 +22,9 @@ pub(super) struct Member {
     /// Its tree's writer, which keeps the store alive.
     writer: Writer<Registered, Store>,
     phase: Phase,
+    /// Condemned by a thread that was not to call the registrar. They are collected like its garbage.
+    postponed: Batch,
+    leaked: Amount,
     _subscription: Option<Subscription>,
 }
 
@@ -73,18 +76,19 @@ impl BudgetState {
     pub(super) fn add_member(
         &mut self,
         budget: Arc<dyn Arbiter>,
-        backend: Arc<dyn Backend>,
-        watch: &Arc<dyn Watch>,
+        fittings: Fittings,
     ) -> Arc<Store> {
         let place = self.members.iter().position(Option::is_none).unwrap_or_else(|| {
             self.members.push(None);
             self.members.len() - 1
         });
-        let store = Store::new(backend, budget, watch.clone(), place, self.registry.clock());
+        let store = Store::new(fittings, budget, place, self.registry.clock());
         self.members[place] = Some(Member {
             writer: Writer::new(store.clone()),
             phase: Phase::Open,
-            _subscription: watch.subscribe(store.clone()),
+            postponed: Batch::default(),
+            leaked: Amount::default(),
+            _subscription: store.watch.subscribe(store.clone()),
         });
         store
     }
@@ -93,9 +97,12 @@ impl BudgetState {
         member(&self.members, store).is_some_and(|member| member.phase == Phase::Open)
     }
 
-    pub(super) fn close(&mut self, store: &Store) {
+    pub(crate) fn close(&mut self, store: &Store) {
         if let Some(member) = member_mut(&mut self.members, store) {
             member.phase = Phase::Closing;
+            iter::from_fn(|| member.postponed.pop()).for_each(|it| self.registry.list(it));
+            // Requests that wait for room must learn of it.
+            self.registry.vacancies += 1;
         }
     }
 
@@ -108,6 +115,36 @@ impl BudgetState {
     fn remove_if_done(&mut self, place: usize) -> Option<Member> {
         self.members[place]
             .take_if(|member| member.phase == Phase::Orphaned && member.writer.is_empty())
+            .inspect(|member| self.registry.forget_leaks(member.leaked))
+    }
+
+    /// Takes the condemned entries that this thread is to deregister, and postpones the others. A cache
+    /// that has closed has nobody to leave them to.
+    pub(super) fn take_condemned(&mut self, postpones: impl Fn(&Store) -> bool) -> Batch {
+        let (mut all, mut taken) = (self.registry.take_condemned(), Batch::default());
+        while let Some(condemned) = all.pop() {
+            let store = Store::of(condemned.entry());
+            let has_key = !condemned.entry().state.load().is_pending();
+            let member =
+                (has_key && postpones(store)).then(|| member_mut(&mut self.members, store));
+            match member.flatten().filter(|member| member.phase == Phase::Open) {
+                Some(member) => {
+                    if store.thread.is_none() {
+                        store.doorbell.ring_for_dead(condemned.entry().registered().len());
+                    }
+                    member.postponed.push(condemned);
+                    self.registry.vacancies += 1;
+                }
+                None => taken.push(condemned),
+            }
+        }
+        taken
+    }
+
+    /// Lists one postponed entry of any cache, if this thread may deregister one.
+    pub(super) fn resume_any(&mut self) -> bool {
+        let resumed = self.members.iter_mut().flatten().find_map(Member::resume);
+        resumed.map(|condemned| self.registry.list(condemned)).is_some()
     }
 
     /// `None` once the store has left the budget.
@@ -128,30 +165,18 @@ impl BudgetState {
         }
     }
 
-    /// Counts the entries of `store` for which `step` gives true.
-    pub(crate) fn count_entries(
-        &mut self,
-        store: &Store,
-        mut step: impl FnMut(&mut Registry, Entry<'_>) -> bool,
-    ) -> usize {
-        let mut count = 0;
-        self.for_each_overlapping(store, Region::EVERYTHING, |registry, entry| {
-            count += usize::from(step(registry, entry));
-        });
-        count
-    }
-
     /// Links a pending entry.
     pub(crate) fn publish(
         &mut self,
         store: &Store,
         descriptor: Descriptor,
+        alignment: usize,
         lifetime: Lifetime,
     ) -> Result<Pending, Error> {
         let member = member_mut(&mut self.members, store).filter(|it| it.phase == Phase::Open);
         let writer = &mut member.ok_or_else(|| Error::from(Cause::Closed))?.writer;
         // SAFETY: it is a store's writer, and a member is removed only when its tree is empty.
-        let new = unsafe { Pending::publish(writer, descriptor, lifetime) };
+        let new = unsafe { Pending::publish(writer, descriptor, alignment, lifetime) };
         new.ok_or_else(|| Cause::NoMemory(descriptor.region).into())
     }
 
@@ -185,16 +210,14 @@ impl BudgetState {
 
     /// Retires one of the entries that [`Self::find_garbage`] has found, and tells whether that listed it.
     pub(super) fn collect_one(&mut self, store: &Store) -> Option<bool> {
-        let entry = member_mut(&mut self.members, store)?.writer.pop_garbage()?;
-        Some(self.registry.retire(entry))
+        member_mut(&mut self.members, store)?.collect_one(&mut self.registry)
     }
 
     /// Retires one dead entry of any cache. False means that there is none.
     pub(super) fn collect_any(&mut self) -> bool {
         let mut members = self.members.iter_mut().flatten();
-        let entry = members
-            .find_map(|member| member.find_garbage().then(|| member.writer.pop_garbage())?);
-        entry.map(|entry| self.registry.retire(entry)).is_some()
+        members
+            .any(|member| member.find_garbage() && member.collect_one(&mut self.registry).is_some())
     }
 
     /// Takes the next entry off the GC stack if there is nothing left to do for it.
@@ -231,10 +254,11 @@ impl BudgetState {
         failure: Option<&Arc<io::Error>>,
     ) -> Option<Member> {
         let entry = condemned.entry();
-        self.registry.note_deregistered(entry, failure);
+        let leaked = self.registry.note_deregistered(entry, failure);
         let store = Store::of(entry);
         let place = store.member;
-        let writer = &mut member_mut(&mut self.members, store)?.writer;
+        let Member { writer, leaked: members, .. } = member_mut(&mut self.members, store)?;
+        leaked.inspect(|leaked| *members += *leaked);
         // SAFETY: the token is the right to remove the entry, and is not used again.
         unsafe { writer.remove(entry.ptr()) };
         writer.recycle();
@@ -253,11 +277,30 @@ impl Member {
 
     #[inline]
     fn find_garbage(&mut self) -> bool {
-        let found = self.writer.peek_garbage().is_some();
+        let found = self.writer.peek_garbage().is_some() || self.can_resume();
         if !found {
             self.writer.owner().doorbell.forget_dead_bytes();
         }
         found
+    }
+
+    #[inline]
+    fn can_resume(&self) -> bool {
+        !self.postponed.is_empty() && self.writer.owner().is_at_home()
+    }
+
+    fn resume(&mut self) -> Option<Condemned> {
+        self.can_resume().then(|| self.postponed.pop())?
+    }
+
+    fn collect_one(&mut self, registry: &mut Registry) -> Option<bool> {
+        match self.resume() {
+            Some(condemned) => {
+                registry.list(condemned);
+                Some(true)
+            }
+            None => Some(registry.retire(self.writer.pop_garbage()?)),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 //! keeps another thread from the lock for long.
 
 use super::guard::BudgetGuard;
+use super::lru::Pool;
 use super::registry::Registry;
 use crate::Region;
 use crate::entry::Entry;
@@ -70,6 +71,20 @@ impl BudgetGuard<'_> {
         count
     }
 
+    /// Deregisters some of what is on its way out of `store`, or waits for the thread that does. False means
+    /// that this thread can do neither.
+    pub(crate) fn await_deregistration(&mut self, store: &Store) -> bool {
+        if !self.state().registry.has_condemned() && self.collect(store) > 0 {
+            self.deregister_pending();
+            return true;
+        }
+        let can = self.state().registry.has_condemned() || self.others_are_deregistering();
+        if can {
+            self.wait();
+        }
+        can
+    }
+
     /// Deregisters what is pending, and gives back the memory of the store's removed entries.
     pub(crate) fn recycle(&mut self, store: &Store) {
         self.deregister_pending();
@@ -78,10 +93,10 @@ impl BudgetGuard<'_> {
         }
     }
 
-    /// Retires a dead entry, or else looks at the oldest idle one. False means that there is neither.
-    pub(super) fn step_towards_room(&mut self) -> bool {
+    /// Retires a dead entry, or else looks at the oldest idle one of `pool`. False means that there is neither.
+    pub(super) fn step_towards_room(&mut self, pool: Pool) -> bool {
         let state = self.state();
-        let stepped = state.collect_any() || state.registry.try_evict_oldest().is_some();
+        let stepped = state.collect_any() || state.registry.try_evict_oldest(pool).is_some();
         if stepped {
             self.pause_if_due();
         }
@@ -90,7 +105,7 @@ impl BudgetGuard<'_> {
 
     /// Evicts the least recently used idle entry. False means that every entry is in use.
     pub(crate) fn evict_oldest(&mut self) -> bool {
-        while let Some(evicted) = self.state().registry.try_evict_oldest() {
+        while let Some(evicted) = self.state().registry.try_evict_oldest(Pool::Any) {
             self.pause_if_due();
             if evicted {
                 return true;

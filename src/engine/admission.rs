@@ -7,23 +7,35 @@
 use std::io;
 
 use super::Engine;
+use super::waiting::Witness;
 use crate::budget::{Amount, BudgetGuard, BudgetState, Registry, RetryState};
-use crate::entry::state::Lifetime;
-use crate::entry::{Descriptor, Entry, Pending, Reference};
-use crate::error::{Cause, Shortage};
+use crate::entry::state::{Lifetime, Snapshot};
+use crate::entry::{Candidate, Descriptor, Entry, Pending, Reference};
+use crate::error::{Cause, Pinned, Prospect, Shortage};
 use crate::monitor::Coverage;
 use crate::store::callback::guarded;
-use crate::{Error, Region, RegisterError, Request, os};
+use crate::{Error, Options, Region, RegisterError, Request, os};
 
 /// What a request needs. A merged entry has more.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted {
-    /// The caller's own range, for messages.
+pub(super) struct Wanted<'a> {
+    /// The caller's own range.
     pub(super) asked: Region,
+    /// The same, rounded as usual. Only for device memory does the descriptor have more.
+    pub(super) own: Region,
     pub(super) descriptor: Descriptor,
     pub(super) lifetime: Lifetime,
-    /// A narrower range that would do, if the registrar may refuse the descriptor's for its size.
-    pub(super) least: Option<Region>,
+    pub(super) options: &'a Options,
+    /// For a request that was queued.
+    pub(super) witness: Option<&'a Witness>,
+}
+
+impl Wanted<'_> {
+    #[inline]
+    pub(super) fn is_served_by(self, entry: Candidate<'_>, seen: Snapshot) -> bool {
+        entry.descriptor(seen).serves(self.descriptor)
+            && (!self.options.is_exact || entry.is_exactly(self.asked, self.options.access))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +55,7 @@ impl Engine {
         &self,
         budget: &mut BudgetGuard<'_>,
         new: Pending,
-        wanted: Wanted,
+        wanted: Wanted<'_>,
         effort: Effort,
     ) -> Result<Reference, Error> {
         match budget.retrying(|budget, retry| self.pin(budget, &new, wanted, effort, retry)) {
@@ -61,7 +73,7 @@ impl Engine {
         &self,
         budget: &mut BudgetGuard<'_>,
         new: &Pending,
-        wanted: Wanted,
+        wanted: Wanted<'_>,
         effort: Effort,
         retry: &mut RetryState,
     ) -> Result<Lifetime, Error> {
@@ -69,24 +81,42 @@ impl Engine {
             Effort::Insist => Ok(lifetime),
             Effort::TryOnce | Effort::Replace => Err(Error::from(Cause::Uncacheable(wanted.asked))),
         };
-        let mut lifetime = match self.watch_pages(budget, new, wanted) {
-            Coverage::Watched | Coverage::WatchedLate => wanted.lifetime,
-            Coverage::Unwatchable => settle_for(Lifetime::Private)?,
+        let limits = &self.budget.limits;
+        let (cost, is_oversize) = (limits.cost(new.entry()), limits.is_oversize(new.entry()));
+        let mut lifetime = wanted.lifetime;
+        if is_oversize {
+            lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
+        }
+        if !self.policy.allows_overlaps && cost.fits(Amount::default(), limits.hard) {
+            self.clear_overlaps(budget, new.entry()).map_err(|other| {
+                let why = Shortage::Overlap(other);
+                exhausted(budget, wanted.asked, why, Some(Prospect::AfterReleases), cost)
+            })?;
+        }
+        match self.watch_pages(budget, new, wanted) {
+            Coverage::Watched | Coverage::WatchedLate => {}
+            Coverage::Unwatchable => lifetime = settle_for(Lifetime::Private)?,
             Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
-        };
+        }
         if effort == Effort::Replace {
             self.for_each_subsumed(budget.state(), new.entry(), Registry::try_evict);
         }
-        let cost = Amount::of(new.entry());
-        if !budget.charge_within_soft_limits(cost, retry) {
+        if is_oversize || !budget.charge_within_soft_limits(cost, retry) {
             lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
             budget.charge_within_hard_limits(cost, retry).map_err(|why| {
-                let never_fits = cost.bytes > budget.state().registry.limits.hard.bytes;
-                exhausted(budget.state(), wanted.asked, why, never_fits)
+                let never_fits = !cost.fits(budget.state().registry.leaked, limits.hard);
+                exhausted(
+                    budget,
+                    wanted.asked,
+                    why,
+                    never_fits.then_some(Prospect::NeverFits),
+                    cost,
+                )
             })?;
         }
 
-        let request = Request { entry: new.entry(), watch: &self.watch };
+        let request =
+            Request { entry: new.entry(), argument: wanted.options.argument, watch: &self.watch };
         let mut last_error = None;
         loop {
             let deregistrations = budget.state().registry.deregistrations;
@@ -99,7 +129,10 @@ impl Engine {
                 let pinned = unsafe { self.store.backend.pin(&request, self.store.budget_id()) };
                 pinned.map_err(|error| (never_fits(&error, cost), error))
             });
-            let Err((never_fits, error)) = result else { return Ok(lifetime) };
+            let Err((never_fits, error)) = result else {
+                let is_fresh = wanted.witness.is_none_or(|it| self.has_seen_nothing(budget, it));
+                return Ok(if is_fresh { lifetime } else { Lifetime::Private });
+            };
             if effort == Effort::Insist
                 && !never_fits
                 && matches!(error, RegisterError::Exhausted(_))
@@ -113,11 +146,19 @@ impl Engine {
             budget.state().registry.pinned -= cost;
             return Err(match error {
                 RegisterError::Exhausted(error) => {
-                    exhausted(budget.state(), wanted.asked, Shortage::Backend(error), never_fits)
+                    let prospect = never_fits.then_some(Prospect::NeverFits);
+                    exhausted(budget, wanted.asked, Shortage::Backend(error), prospect, cost)
                 }
                 RegisterError::Failed(error) => Cause::Backend(wanted.asked, error).into(),
             });
         }
+    }
+
+    /// For a request that has not been tried.
+    #[cold]
+    pub(super) fn never_fits(&self, asked: Region, why: Shortage) -> Error {
+        let Some(mut budget) = self.budget.lock() else { return Cause::Forked.into() };
+        exhausted(&mut budget, asked, why, Some(Prospect::NeverFits), Amount::default())
     }
 
     /// Applies `step` to the other cached entries that `new` serves all the requests of.
@@ -139,13 +180,21 @@ impl Engine {
     /// Has the monitor watch the wanted pages, unless nothing depends on that. The other pages of a
     /// merged entry are watched already, for the entries that they come from.
     #[inline(always)]
-    fn watch_pages(&self, budget: &mut BudgetGuard<'_>, new: &Pending, wanted: Wanted) -> Coverage {
-        let Descriptor { region: pages, identity, .. } = wanted.descriptor;
+    fn watch_pages(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        new: &Pending,
+        wanted: Wanted<'_>,
+    ) -> Coverage {
+        let Descriptor { region, identity, .. } = wanted.descriptor;
         if wanted.lifetime == Lifetime::Private || identity.is_some() {
             return Coverage::Watched;
         }
+        let pages = region.whole_pages(self.policy.page_size).unwrap_or(region);
+        let vouches = wanted.options.vouches;
+        let known = self.watch.lookup(pages, vouches);
         let coverage =
-            self.watch.lookup(pages).unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages)));
+            known.unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages, vouches)));
         let whole = new.entry().region();
         if (coverage == Coverage::WatchedLate || whole != pages) && self.watch.needs_catch_up(whole)
         {
@@ -164,9 +213,24 @@ fn never_fits(error: &RegisterError, cost: Amount) -> bool {
         && os::has_pinned_pages()
 }
 
+/// Without a `prospect`, that depends on whether the budget has anything to release.
 #[cold]
-fn exhausted(state: &BudgetState, asked: Region, why: Shortage, never_fits: bool) -> Error {
-    let Amount { bytes: pinned, regions } = state.registry.pinned;
-    let memlock = os::memlock_limit_text();
-    Cause::Exhausted { asked, why, never_fits, pinned, regions, memlock }.into()
+fn exhausted(
+    budget: &mut BudgetGuard<'_>,
+    asked: Region,
+    why: Shortage,
+    prospect: Option<Prospect>,
+    cost: Amount,
+) -> Error {
+    let Registry { pinned: Amount { bytes, regions, .. }, leaked, .. } = budget.state().registry;
+    let by_holds =
+        if regions > leaked.regions { Prospect::AfterReleases } else { Prospect::Unknown };
+    let memlock = os::memlock_limit();
+    let is_puzzling = matches!(&why, Shortage::Backend(error) if error.kind() == io::ErrorKind::OutOfMemory)
+        && memlock.is_some_and(|limit| bytes + cost.bytes <= limit);
+    let on_huge_pages = asked.whole_pages(os::HUGE_PAGE).unwrap_or(asked).len();
+    let charged = is_puzzling.then(|| budget.unlocked(os::pinned_bytes)).flatten();
+    let charged = charged.filter(|charged| Some(charged + on_huge_pages) > memlock);
+    let usage = Pinned { bytes, regions, leaked_regions: leaked.regions, memlock, charged };
+    Cause::Exhausted { asked, why, prospect: prospect.unwrap_or(by_holds), usage }.into()
 }

@@ -3,7 +3,6 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
 use crate::entry::descriptor::Identity;
@@ -13,7 +12,7 @@ use crate::monitor::Change;
 use crate::os::cancel::NoCancel;
 use crate::store::callback::guarded;
 use crate::tree::MAX_LEN;
-use crate::{Access, Error, Mode, Region};
+use crate::{Access, Error, Region};
 
 impl Engine {
     /// Whether the allocations under `region` are still `expected`. If not, their entries there are
@@ -32,13 +31,12 @@ impl Engine {
         Ok(lives)
     }
 
-    /// What to register, if `asked` is device memory: as a rule, the whole of its allocations.
+    /// The whole of the allocations under `asked`, if it is device memory.
     #[inline(never)]
     pub(super) fn device_descriptor(
         &self,
         asked: Region,
         access: Access,
-        mode: Mode,
     ) -> Result<Option<Descriptor>, Error> {
         let Some((whole, identity)) = self.allocations_under(asked)? else {
             return Ok(None);
@@ -46,18 +44,14 @@ impl Engine {
         if !whole.covers(asked) || whole.len() > MAX_LEN {
             return Err(Cause::OutsideAllocation(asked, whole).into());
         }
-        let [lowest, highest] = &self.store.device_bounds;
-        lowest.fetch_min(whole.addr(), Relaxed);
-        highest.fetch_max(whole.end(), Relaxed);
+        self.store.device_bounds.add(whole);
         self.store.invalidate_where(whole, Change::Certain, |entry| {
             match entry.identity(entry.state.load()) {
                 Some(its) => its != identity && self.is_freed(entry),
-                None => true,
+                None => !entry.access().is_witness(),
             }
         });
-        let takes_whole = mode != Mode::Bypass && whole.len() <= self.policy.max_whole_allocation;
-        let region = if takes_whole { whole } else { asked };
-        Ok(Some(Descriptor { region, access, identity: Some(identity) }))
+        Ok(Some(Descriptor { region: whole, access, identity: Some(identity) }))
     }
 
     /// Invalidates the entries of freed allocations, which the driver keeps for as long as they are
@@ -68,21 +62,20 @@ impl Engine {
             return true;
         }
         let _no_cancel = NoCancel::new();
-        let [lowest, highest] =
-            self.store.device_bounds.each_ref().map(|bound| bound.load(Relaxed));
-        let mut any_left = false;
-        if lowest < highest {
-            self.store.invalidate_where(
-                Region::between(lowest, highest),
-                Change::Certain,
-                |entry| {
-                    let (is_freed, state) = (self.is_freed(entry), entry.state.load());
-                    any_left |= state.is_device() && !state.is_invalid() && !is_freed;
-                    is_freed
-                },
-            );
+        let (bounds, mut any_left) = (self.store.device_bounds.get(), false);
+        if !bounds.is_empty() {
+            self.store.invalidate_where(bounds, Change::Certain, |entry| {
+                let (is_freed, state) = (self.is_freed(entry), entry.state.load());
+                any_left |= state.is_device() && !state.is_invalid() && !is_freed;
+                is_freed
+            });
         }
         any_left
+    }
+
+    /// False also if the device does not tell.
+    pub(super) fn is_on_host(&self, region: Region) -> bool {
+        matches!(self.allocation_at(region.addr()), Ok(None))
     }
 
     /// False for host memory, for an entry that is invalid already, and if the device does not tell.

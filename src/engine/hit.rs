@@ -1,6 +1,8 @@
 //! The hit path: look the entry up, hold it, and check that it is still the one.
 
 use super::Engine;
+use super::miss::Miss;
+use super::waiting::{RoomWait, Witness};
 use crate::entry::hazard::Lookup;
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Descriptor, Reference, thread_id};
@@ -8,7 +10,7 @@ use crate::error::Cause;
 use crate::os::cancel::NoCancel;
 use crate::store::hold::Hold;
 use crate::tree::MAX_LEN;
-use crate::{Access, Error, Mode, Region};
+use crate::{Access, Error, Mode, Options, Region};
 
 /// An entry that served a request when it had this state. The state is read first, so a descriptor
 /// that belongs to a later generation is never taken for this one's.
@@ -16,18 +18,27 @@ type Sighting<'a> = (Candidate<'a>, Snapshot);
 
 impl Engine {
     #[inline(always)]
-    pub(crate) fn request(
-        &self,
-        region: Region,
-        access: Access,
-        mode: Mode,
-    ) -> Result<Hold, Error> {
-        if mode == Mode::Cached
-            && let Some(hold) = self.quick_hit(region, access, Lookup::Hit)
-        {
-            return Ok(hold);
+    pub(crate) fn request(&self, region: Region, options: Options) -> Result<Hold, Error> {
+        match self.quick_request(region, options) {
+            Some(hold) => Ok(hold),
+            None => self.request_slowly(region, options),
         }
-        self.request_slowly(region, access, mode)
+    }
+
+    /// The part of a request that needs no registrar. `None` is a miss, which it does not count.
+    #[inline(always)]
+    pub(crate) fn hit(&self, region: Region, options: Options) -> Result<Option<Hold>, Error> {
+        match self.quick_request(region, options) {
+            Some(hold) => Ok(Some(hold)),
+            None => self.hit_slowly(region, options),
+        }
+    }
+
+    #[inline(always)]
+    fn quick_request(&self, region: Region, options: Options) -> Option<Hold> {
+        let is_ordinary =
+            options.mode == Mode::Cached && !options.is_exact && !options.has_forbidden_rights();
+        if is_ordinary { self.quick_hit(region, options.access, Lookup::Hit) } else { None }
     }
 
     #[inline(always)]
@@ -64,8 +75,42 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn request_slowly(&self, region: Region, access: Access, mode: Mode) -> Result<Hold, Error> {
+    fn request_slowly(&self, region: Region, options: Options) -> Result<Hold, Error> {
         let _no_cancel = NoCancel::new();
+        let mut pace = RoomWait::default();
+        loop {
+            match self.attempt(region, &options, None) {
+                Err(error) if self.should_wait(&options, &error) => {
+                    pace.wait(&self.budget, || false)
+                }
+                result => return result,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn hit_slowly(&self, region: Region, options: Options) -> Result<Option<Hold>, Error> {
+        let _no_cancel = NoCancel::new();
+        Ok(self.look(region, &options)?.ok())
+    }
+
+    /// A whole request, but for waiting for room. The caller keeps the thread from being cancelled.
+    pub(crate) fn attempt(
+        &self,
+        region: Region,
+        options: &Options,
+        witness: Option<&Witness>,
+    ) -> Result<Hold, Error> {
+        self.look(region, options)?.or_else(|miss| self.miss(miss, options, witness))
+    }
+
+    /// Checks the request, and looks for a hit.
+    #[inline(always)]
+    fn look(&self, region: Region, options: &Options) -> Result<Result<Hold, Miss>, Error> {
+        let Options { access, mode, is_exact, .. } = *options;
+        if options.has_forbidden_rights() {
+            return Err(Cause::RemoteRights.into());
+        }
         let pages = self.pages_of(region)?;
         if self.is_forked() {
             return Err(Cause::Forked.into());
@@ -73,16 +118,21 @@ impl Engine {
         if thread_id::in_callback_of(self.store.budget_id()) {
             return Err(Cause::Reentrant.into());
         }
-        let monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
-        if monitored
+        if region.len() > self.policy.longest {
+            return Err(Cause::TooLarge(region, self.policy.longest).into());
+        }
+        let is_monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
+        let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
+        if is_monitored
             && mode == Mode::Cached
-            && let Some(sighting) = self.search(region, access)
+            && let Some(sighting) = self.search_where(region, access, fits)
             && let Some(hold) = self.hold_checked(sighting, region, access)?
+            && fits(*hold.entry())
         {
             self.count(Lookup::Hit);
-            return Ok(hold);
+            return Ok(Ok(hold));
         }
-        self.miss(region, pages, access, mode, monitored)
+        Ok(Err(Miss { asked: region, pages, is_monitored }))
     }
 
     #[inline(never)]
@@ -115,7 +165,7 @@ impl Engine {
         }
     }
 
-    fn pages_of(&self, region: Region) -> Result<Region, Error> {
+    pub(super) fn pages_of(&self, region: Region) -> Result<Region, Error> {
         if region.is_empty() {
             return Err(Cause::Empty(region).into());
         }
@@ -126,11 +176,21 @@ impl Engine {
 
     #[inline(never)]
     fn search(&self, region: Region, access: Access) -> Option<Sighting<'_>> {
+        self.search_where(region, access, |_| true)
+    }
+
+    #[inline(always)]
+    fn search_where(
+        &self,
+        region: Region,
+        access: Access,
+        fits: impl Fn(Candidate<'_>) -> bool,
+    ) -> Option<Sighting<'_>> {
         self.store.tree.search(region, |entry| {
             let seen = entry.state.load();
             let serves =
                 || entry.covers(region.addr(), region.end()) && entry.access().serves(access);
-            (seen.takes_holds() && serves()).then_some((entry, seen))
+            (seen.takes_holds() && serves() && fits(entry)).then_some((entry, seen))
         })
     }
 

@@ -1,8 +1,8 @@
 //! Giving registrations back on request: collection, eviction and closing.
 
 use super::Engine;
-use crate::budget::{BudgetGuard, BudgetState};
-use crate::entry::thread_id;
+use crate::budget::{BudgetGuard, Registry};
+use crate::entry::Entry;
 use crate::error::Cause;
 use crate::{Error, Region};
 
@@ -40,32 +40,39 @@ impl Engine {
     }
 
     /// Deregisters everything, unless something is in use. Tells whether this call closed the cache.
+    /// A callback must not call it, since it waits for other threads' callbacks.
     pub(crate) fn close(&self) -> Result<bool, Error> {
-        if thread_id::in_callback() {
-            return Err(Cause::Reentrant.into());
-        }
         let mut budget = self.budget.lock().ok_or(Cause::Forked)?;
+        let emptied = self.condemn_all_unless_busy(&mut budget);
+        // Another thread may have closed it during a pause.
         if !budget.state().is_open(&self.store) {
             budget.drain();
             return Ok(false);
         }
-        self.condemn_all_unless_busy(budget.state())?;
+        emptied?;
         budget.leave(&self.store);
         Ok(true)
     }
 
-    fn condemn_all_unless_busy(&self, state: &mut BudgetState) -> Result<(), Error> {
+    /// It keeps the lock from its last look on.
+    fn condemn_all_unless_busy(&self, budget: &mut BudgetGuard<'_>) -> Result<(), Error> {
         let busy = |count| if count == 0 { Ok(()) } else { Err(Cause::Busy(count)) };
+        let (store, evictions) = (&*self.store, &self.store.counters.evictions);
         // Looking first spares the idle entries of a cache that turns out to be busy.
-        busy(state.count_entries(&self.store, |registry, entry| registry.is_in_use(entry)))?;
-        let evictions = self.store.counters.evictions.get();
-        state.count_entries(&self.store, |registry, entry| registry.try_evict(entry));
-        self.store.counters.evictions.set(evictions);
-        // Hits go on meanwhile, so only this count is exact.
-        busy(state.count_entries(&self.store, |registry, entry| {
+        busy(budget.sweep(store, Region::EVERYTHING, |registry, entry| registry.is_in_use(entry)))?;
+        let give_up = |registry: &mut Registry, entry: Entry<'_>| {
+            let before = evictions.get();
+            registry.try_evict(entry);
+            evictions.set(before);
             !entry.state.load().is_condemned() || registry.is_in_use(entry)
-        }))?;
-        Ok(())
+        };
+        budget.sweep(store, Region::EVERYTHING, give_up);
+        // Requests go on meanwhile, so only a count without a pause is exact.
+        let mut left = 0;
+        budget.state().for_each_overlapping(store, Region::EVERYTHING, |registry, entry| {
+            left += usize::from(give_up(registry, entry));
+        });
+        Ok(busy(left)?)
     }
 
     /// Closes whatever is held: those entries go at their last release. Tells whether it was open.
@@ -73,7 +80,8 @@ impl Engine {
         let Some(mut budget) = self.budget.lock() else { return false };
         let was_open = budget.state().is_open(&self.store);
         if was_open {
-            budget.state().count_entries(&self.store, |registry, entry| registry.retire(entry));
+            budget.state().close(&self.store);
+            budget.sweep(&self.store, Region::EVERYTHING, |registry, entry| registry.retire(entry));
             budget.leave(&self.store);
         }
         was_open

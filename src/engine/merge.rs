@@ -13,14 +13,28 @@ const MAX_EXTRA_PER_OVERLAP: usize = 4;
 /// How many entries on each side a request looks at, to coalesce them.
 const LONGEST_RUN: usize = 64;
 
-/// Joins `wanted` with those of `neighbours`, all of which overlap it, that it can. With `merge` off
-/// that is only entries for the very same range, whose rights it then unites.
-pub(super) fn widen(wanted: Descriptor, neighbours: &[Descriptor], merge: bool) -> Descriptor {
-    let growth = if merge { MAX_GROWTH } else { 1 };
-    let max_len = wanted.region.len().saturating_mul(growth).min(MAX_LEN);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Merging {
+    /// Only with entries for the very same range.
+    RightsOnly,
+    IfItPays,
+    /// Even for a small overlap, since a neighbour that is left out will have to go.
+    Eager,
+}
+
+/// Joins `wanted` with those of `neighbours`, all of which overlap it, that it can within `longest`.
+pub(super) fn widen(
+    wanted: Descriptor,
+    neighbours: &[Descriptor],
+    merging: Merging,
+    longest: usize,
+) -> Descriptor {
+    let growth = if merging == Merging::RightsOnly { 1 } else { MAX_GROWTH };
+    let max_len = wanted.region.len().saturating_mul(growth).min(longest).min(MAX_LEN);
     let pays = |neighbour: &&Descriptor| {
         let overlap = neighbour.region.intersection(wanted.region).len();
-        (neighbour.region.len() - overlap).div_ceil(MAX_EXTRA_PER_OVERLAP) <= overlap
+        merging == Merging::Eager
+            || (neighbour.region.len() - overlap).div_ceil(MAX_EXTRA_PER_OVERLAP) <= overlap
     };
     neighbours.iter().filter(pays).fold(wanted, |so_far, &neighbour| {
         join(so_far, neighbour).filter(|joined| joined.region.len() <= max_len).unwrap_or(so_far)
@@ -81,6 +95,11 @@ mod tests {
 
     fn of(range: Range<usize>, access: Access) -> Descriptor {
         Descriptor { region: Region::between(range.start, range.end), access, identity: None }
+    }
+
+    fn widen(wanted: Descriptor, neighbours: &[Descriptor], merge: bool) -> Descriptor {
+        let merging = if merge { Merging::IfItPays } else { Merging::RightsOnly };
+        super::widen(wanted, neighbours, merging, usize::MAX)
     }
 
     #[test]

@@ -1,8 +1,9 @@
 //! The miss path: look again under the lock, share another thread's registration or decide what to
-//! register, and how little would do. [`super::admission`] does the registering.
+//! register. [`super::widening`] and [`super::extent`] choose the range, and [`super::admission`] registers it.
 
 use super::Engine;
-use super::admission::{Effort, Wanted};
+use super::admission::Wanted;
+use super::waiting::Witness;
 use crate::budget::{BudgetGuard, BudgetState};
 use crate::entry::hazard::Lookup;
 use crate::entry::state::{Lifetime, Snapshot};
@@ -10,7 +11,7 @@ use crate::entry::{Candidate, Descriptor, EntryPtr, Reference};
 use crate::error::Cause;
 use crate::os::exit;
 use crate::store::hold::Hold;
-use crate::{Access, Error, Mode, Region};
+use crate::{Error, Mode, Options, Region};
 
 /// After this many entries in a row have died without a hit, a new mapping's first request is not cached.
 /// A wrong guess ends that and costs two hits at most, which is less than one in a hundred requests.
@@ -27,67 +28,81 @@ pub(super) struct Survey {
     may_coalesce: bool,
 }
 
+/// A valid request that found no hit.
+pub(super) struct Miss {
+    pub(super) asked: Region,
+    pub(super) pages: Region,
+    /// The monitor could vouch for the host entries just now.
+    pub(super) is_monitored: bool,
+}
+
 impl Engine {
-    /// `monitored` is whether the monitor could vouch for the host entries just now.
     pub(super) fn miss(
         &self,
-        asked: Region,
-        pages: Region,
-        access: Access,
-        mode: Mode,
-        monitored: bool,
+        Miss { asked, pages, is_monitored }: Miss,
+        options: &Options,
+        witness: Option<&Witness>,
     ) -> Result<Hold, Error> {
-        let mut descriptor = Descriptor { region: pages, access, identity: None };
-        let mut least = may_pass_a_limit(asked, pages).then_some(asked);
+        let Options { access, mode, is_exact, .. } = *options;
+        if !self.store.is_at_home() {
+            return Err(Cause::OtherThread(asked).into());
+        }
+        let mut own = if is_exact { asked } else { pages };
+        let mut descriptor = Descriptor { region: own, access, identity: None };
         if self.policy.devices.is_some()
-            && let Some(on_device) = self.device_descriptor(asked, access, mode)?
+            && let Some(whole) = self.device_descriptor(asked, access)?
         {
-            (descriptor, least) = (on_device, (on_device.region != asked).then_some(asked));
+            descriptor = whole;
+            (own, descriptor.region) = self.on_device(asked, whole.region, options);
         }
         let lifetime = match mode {
             Mode::Bypass => Lifetime::Private,
-            _ if !monitored && descriptor.identity.is_none() => Lifetime::Private,
-            Mode::Cached if self.is_throwaway(descriptor) => Lifetime::Private,
+            _ if !is_monitored && descriptor.identity.is_none() => Lifetime::Private,
+            Mode::Cached if witness.is_none() && self.is_throwaway(descriptor) => Lifetime::Private,
             Mode::Cached if self.policy.leave_pinned => Lifetime::Cached,
             _ => Lifetime::Transient,
         };
-        let wanted = Wanted { asked, descriptor, lifetime, least };
+        let wanted = Wanted { asked, own, descriptor, lifetime, options, witness };
 
         let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
         budget.spare_mappings();
         self.prepare(budget, descriptor.region)?;
         let mut survey = Survey::default();
         if mode == Mode::Cached && lifetime != Lifetime::Private {
-            survey = self.survey(budget.state(), descriptor);
+            survey = self.survey(budget.state(), wanted);
             if let Some((cover, seen)) = survey.cover {
                 // SAFETY: the engine keeps the tree.
                 let cover = unsafe { cover.candidate() };
-                if let Some(hold) = await_registration(budget, cover, seen, descriptor) {
+                if let Some(hold) = await_registration(budget, cover, seen, wanted) {
                     self.count(Lookup::Hit);
                     return Ok(hold);
                 }
                 // From here on other threads' entries are ignored. If the range cannot be registered,
                 // sharing again would have this request wait for each waiter's failure in turn.
                 self.prepare(budget, descriptor.region)?;
-                survey = self.survey(budget.state(), descriptor);
+                survey = self.survey(budget.state(), wanted);
             }
         }
 
         self.store.counters.misses.bump();
         let number = self.store.counters.misses.get();
         let new = if lifetime == Lifetime::Cached
+            && !is_exact
             && (!survey.neighbours.is_empty() || survey.may_coalesce)
         {
             self.register_among(budget, wanted, &survey.neighbours)
         } else {
-            self.register_exact(budget, wanted)
+            self.register_alone(budget, wanted)
         };
         if descriptor.identity.is_some() {
             // The reaper looks for freed allocations while there are any entries of them.
             self.store.doorbell.ring();
         }
         // A driver may register its exit handler only when it is first used, and so may the program.
-        if !cfg!(pincache_loom) && self.policy.has_reaper && number.is_power_of_two() {
+        if !cfg!(pincache_loom)
+            && (self.policy.has_reaper || witness.is_some())
+            && number.is_power_of_two()
+        {
             budget.unlocked(exit::renew_handler);
         }
         new.map(Hold::from).inspect_err(|_| self.store.counters.failures.bump())
@@ -121,8 +136,8 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn survey(&self, state: &BudgetState, wanted: Descriptor) -> Survey {
-        let mut survey = Survey::default();
+    pub(super) fn survey(&self, state: &BudgetState, request: Wanted<'_>) -> Survey {
+        let (mut survey, wanted) = (Survey::default(), request.descriptor);
         let Some(entries) = state.entries(&self.store) else { return survey };
         let margin = usize::from(self.should_coalesce(state, wanted));
         let around = Region::between(
@@ -139,7 +154,7 @@ impl Engine {
             if seen.is_invalid() || found.identity != wanted.identity {
                 return;
             }
-            if found.serves(wanted) && (seen.is_usable() || survey.cover.is_none()) {
+            if request.is_served_by(*entry, seen) && (seen.is_usable() || survey.cover.is_none()) {
                 survey.cover = Some((entry.ptr(), seen));
             } else if seen.is_cached()
                 && (seen.is_device() || self.is_whole_pages(found.region))
@@ -150,46 +165,6 @@ impl Engine {
         });
         survey
     }
-
-    /// Registers what is wanted or, if that is refused, the least that will do.
-    #[inline(always)]
-    pub(super) fn register_exact(
-        &self,
-        budget: &mut BudgetGuard<'_>,
-        wanted: Wanted,
-    ) -> Result<Reference, Error> {
-        let attempt = |budget: &mut BudgetGuard<'_>, region, effort| {
-            let descriptor = Descriptor { region, ..wanted.descriptor };
-            let new = budget.state().publish(&self.store, descriptor, wanted.lifetime)?;
-            self.admit(budget, new, wanted, effort)
-        };
-        // A device's window may be too small for a whole allocation, however much is evicted.
-        let is_optional = wanted.least.is_some() && wanted.descriptor.identity.is_some();
-        let effort = if is_optional { Effort::TryOnce } else { Effort::Insist };
-        match (attempt(budget, wanted.descriptor.region, effort), wanted.least) {
-            (Err(error), Some(least)) if is_optional || may_be_too_long(&error) => {
-                budget.drop_unlocked(error);
-                attempt(budget, least, Effort::Insist)
-            }
-            (result, _) => result,
-        }
-    }
-}
-
-/// What drivers say of a range that is too long. io_uring says `EFAULT`.
-fn may_be_too_long(error: &Error) -> bool {
-    use libc::{E2BIG, EFAULT, EFBIG, EINVAL, EMSGSIZE, EOVERFLOW, ERANGE};
-    matches!(
-        error.raw_os_error(),
-        Some(E2BIG | EFAULT | EFBIG | EINVAL | EMSGSIZE | EOVERFLOW | ERANGE)
-    ) || error.io_error().is_some_and(|error| error.kind() == std::io::ErrorKind::InvalidInput)
-}
-
-/// Whether rounding `asked` up to `pages` may have taken it past the most that a device registers at once.
-/// Such limits are powers of two, or one less.
-fn may_pass_a_limit(asked: Region, pages: Region) -> bool {
-    const LOWEST_LIMIT: usize = 1 << 20;
-    pages.len() >= LOWEST_LIMIT && asked != pages && asked.len().next_power_of_two() <= pages.len()
 }
 
 /// Holds the entry that was `seen`, once the registrar has answered. `None` if it failed or has gone,
@@ -200,7 +175,7 @@ fn await_registration(
     budget: &mut BudgetGuard<'_>,
     cover: Candidate<'_>,
     mut seen: Snapshot,
-    wanted: Descriptor,
+    wanted: Wanted<'_>,
 ) -> Option<Hold> {
     while seen.is_pending() {
         if !budget.may_wait() {
@@ -209,7 +184,7 @@ fn await_registration(
         budget.wait();
         // By now the memory may be another entry's, which will do if it serves the request too.
         seen = cover.state.load();
-        if seen.is_invalid() || !cover.descriptor(seen).serves(wanted) {
+        if seen.is_invalid() || !wanted.is_served_by(cover, seen) {
             return None;
         }
     }

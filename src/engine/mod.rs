@@ -6,36 +6,48 @@
 //! | hit, `find` | [`hit`] | none |
 //! | release | [`store::hold`](crate::store::hold) | none, unless it decides the entry's fate |
 //! | invalidation | `store::invalidate` | none, ever |
-//! | miss | [`miss`], [`widening`], [`merge`], [`admission`] | the budget's |
+//! | miss | [`miss`], [`widening`], [`merge`], [`extent`], [`overlap`], [`admission`] | the budget's |
+//! | lists, and requests that are made later | [`list`], [`waiting`] | as a hit or a miss |
 //! | eviction, collection, closing | [`maintenance`] | the budget's |
 //!
 //! [`crate::entry`] has the ownership rules and the lock order.
 
 mod admission;
 mod device;
+mod extent;
 mod hit;
+mod list;
 mod maintenance;
 mod merge;
 mod miss;
+mod overlap;
 mod stats;
+mod waiting;
 mod widening;
 
 use std::sync::Arc;
 
 use crate::budget::BudgetShared;
 use crate::error::Cause;
-use crate::monitor::{Change, FastPathCheck, Listener, Watch};
-use crate::store::Store;
-use crate::store::callback::Backend;
+use crate::monitor::{Change, FastPathCheck, Watch};
+use crate::store::{Fittings, Store};
 use crate::{DeviceMemory, Error, Region};
+
+pub(crate) use list::List;
+pub(crate) use waiting::{Failure, RoomWait};
 
 /// The settings that belong to one cache, not to its budget.
 #[derive(Clone)]
 pub(crate) struct Policy {
     pub(crate) leave_pinned: bool,
     pub(crate) merge: bool,
+    /// A reaper deregisters for it.
     pub(crate) has_reaper: bool,
     pub(crate) max_whole_allocation: usize,
+    /// The largest registration.
+    pub(crate) longest: usize,
+    pub(crate) alignment: usize,
+    pub(crate) allows_overlaps: bool,
     pub(crate) page_size: usize,
     pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
 }
@@ -53,11 +65,11 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn open(
         policy: Policy,
-        backend: Arc<dyn Backend>,
-        watch: Arc<dyn Watch>,
+        fittings: Fittings,
         budget: Arc<BudgetShared>,
     ) -> Result<Self, Error> {
-        let store = budget.join(backend, &watch).ok_or(Cause::Forked)?;
+        let watch = fittings.watch.clone();
+        let store = budget.join(fittings).ok_or(Cause::Forked)?;
         Ok(Self { check: watch.fast_path_check(), store, budget, watch, policy })
     }
 
@@ -71,7 +83,11 @@ impl Engine {
 
     /// Async-signal-safe.
     pub(crate) fn invalidate(&self, region: Region) {
+        // An exact entry may have none of these bytes, and yet one of their pages.
+        let pages = region.whole_pages(self.policy.page_size).filter(|_| !region.is_empty());
         self.watch.distrust(region);
-        self.store.pages_replaced(region, Change::Certain);
+        self.store.invalidate_where(pages.unwrap_or(region), Change::Certain, |entry| {
+            !entry.state.load().is_device() || entry.region().overlaps(region)
+        });
     }
 }

@@ -49,7 +49,7 @@ impl Engine {
                 () => EntryStatus::Idle,
             };
             visit(EntryInfo {
-                region: entry.region(),
+                region: entry.registered(),
                 access: entry.access(),
                 memory: entry.memory(),
                 status,

@@ -1,9 +1,9 @@
 //! Registering more than a request needs, to make other entries unnecessary. [`super::merge`] decides how
 //! much more.
 
-use super::Engine;
 use super::admission::{Effort, Wanted};
-use super::merge::{coalesce, widen};
+use super::merge::{Merging, coalesce, widen};
+use super::{Engine, Policy};
 use crate::budget::{BudgetGuard, BudgetState, Registry};
 use crate::entry::state::Lifetime;
 use crate::entry::{Descriptor, Reference};
@@ -31,12 +31,12 @@ impl Engine {
     pub(super) fn register_among(
         &self,
         budget: &mut BudgetGuard<'_>,
-        wanted: Wanted,
+        wanted: Wanted<'_>,
         neighbours: &[Descriptor],
     ) -> Result<Reference, Error> {
         let new = match self.register_merged(budget, wanted, neighbours) {
             Some(merged) => merged,
-            None => self.register_exact(budget, wanted)?,
+            None => self.register_alone(budget, wanted)?,
         };
         if new.entry().state.load().is_cached() {
             self.for_each_subsumed(budget.state(), new.entry(), Registry::retire);
@@ -44,7 +44,7 @@ impl Engine {
         Ok(new)
     }
 
-    /// A host entry is unaligned only if its whole pages were too long for the registrar, so it is never merged.
+    /// Other host entries are exact, or as long as the registrar allows, and so are never merged.
     pub(super) fn is_whole_pages(&self, region: Region) -> bool {
         (region.addr() | region.len()) & (self.policy.page_size - 1) == 0
     }
@@ -55,10 +55,17 @@ impl Engine {
         wanted: Descriptor,
         neighbours: &[Descriptor],
     ) -> (Descriptor, Effort) {
-        let wide = widen(wanted, neighbours, self.policy.merge);
+        let merging = match self.policy {
+            Policy { merge: false, .. } => Merging::RightsOnly,
+            Policy { allows_overlaps: false, .. } => Merging::Eager,
+            _ => Merging::IfItPays,
+        };
+        let longest = self.policy.longest.min(state.registry.limits.entry_bytes);
+        let wide = widen(wanted, neighbours, merging, longest);
         let entries = state.entries(&self.store).filter(|_| self.should_coalesce(state, wide));
         let Some(entries) = entries else { return (wide, Effort::TryOnce) };
-        let max_len = LONGEST_COALESCED.min(state.registry.limits.soft.bytes / 4);
+        let max_len =
+            LONGEST_COALESCED.min(longest).min(state.registry.limits.soft.cacheable_bytes / 4);
         let region = coalesce(wide.region, max_len, |addr| {
             entries.find_covering(Region::new(addr, 1), |entry| {
                 let seen = entry.state.load();
@@ -81,17 +88,17 @@ impl Engine {
     fn register_merged(
         &self,
         budget: &mut BudgetGuard<'_>,
-        wanted: Wanted,
+        wanted: Wanted<'_>,
         neighbours: &[Descriptor],
     ) -> Option<Reference> {
         let state = budget.state();
         let (wide, effort) = self.plan(state, wanted.descriptor, neighbours);
-        if wide == wanted.descriptor {
+        if wide == wanted.descriptor || self.aligned(wide.region).is_none() {
             return None;
         }
-        let new = state.publish(&self.store, wide, Lifetime::Cached).ok()?;
+        let new = state.publish(&self.store, wide, self.policy.alignment, Lifetime::Cached).ok()?;
         let is_justified = state.has_no_readers(&self.store) && {
-            let still_valid = self.survey(state, wanted.descriptor).neighbours;
+            let still_valid = self.survey(state, wanted).neighbours;
             self.plan(state, wanted.descriptor, &still_valid).0 == wide
         };
         if !is_justified {

@@ -23,7 +23,7 @@
 //! 1. **The state word** changes only by the transitions in [`state`]. Without the budget's lock a
 //!    thread may add a hold, invalidate, or drop a hold whose end decides nothing. Every transition
 //!    that decides the entry's fate is made under the lock.
-//! 2. **The descriptor** (range, access, allocation) is written before the state word publishes a new
+//! 2. **The descriptor** (range, padding, access, allocation) is written before the state word publishes a new
 //!    generation, and then stays. Anyone may read it.
 //! 3. **The handle** is written by the owner of the [`Pending`] token, read by holders after
 //!    that, and taken by the owner of the [`Condemned`] token.
@@ -43,13 +43,16 @@
 //!
 //! | Lock | Guards | Taken under it |
 //! |---|---|---|
-//! | the budget's | its LRU, totals and pending deregistrations, and its caches' tree writers | a tree's arenas, a revocation's outcome |
+//! | the budget's | its LRU, totals and pending deregistrations, and its caches' tree writers | a tree's arenas, a oneshot's |
 //! | the VMA cache's | its tree's writer, across the system calls of one query | a tree's arenas |
 //! | the segment list's | its tree's writer | a tree's arenas |
 //! | the monitors' session | their start and end, and the verdict of userfaultfd's self-test | the last two |
 //! | a tree's arenas | the memory of items and nodes | |
-//! | a revocation's outcome | the result of one deregistration | |
-//! | the reaper's handle | the right to join its thread | |
+//! | a oneshot's | the result of one deregistration or background request | |
+//! | a cache's workers' | their jobs and threads | a request's |
+//! | a background request's | which budget it waits for | |
+//! | a budget's reaper slot | the start of that thread | |
+//! | the reaper's roster, and a cache's seat in it | which caches it serves | |
 //! | the list of caches to flush before a fork | that list, across a forking thread's bounded wait for the reapers | |
 //!
 //! The backends' own locks are never taken under one of these.

@@ -7,9 +7,9 @@ use std::sync::{Arc, atomic as unmodelled};
 use super::descriptor::{Descriptor, Identity};
 use super::state::{GENERATION_BITS, Lifetime, Snapshot, State};
 use super::tracker::Tracker;
-use crate::sync::{AcqRel, Acquire, AtomicU16, AtomicU64, Relaxed, SharedCell};
+use crate::sync::{AcqRel, Acquire, AtomicU8, AtomicU64, Relaxed, SharedCell};
 use crate::tree::{self, ItemPtr, ItemRef, Payload};
-use crate::{Access, Memory};
+use crate::{Access, Memory, Region};
 
 pub(crate) type Entry<'a> = ItemRef<'a, Registered>;
 pub(crate) type Candidate<'a> = tree::Candidate<'a, Registered>;
@@ -32,7 +32,9 @@ impl Default for HandleWord {
 #[derive(Default)]
 pub(crate) struct Registered {
     pub(crate) state: State,
-    access: AtomicU16,
+    access: AtomicU8,
+    /// The logarithm of the alignment to which the range is padded for the registrar.
+    padding: unmodelled::AtomicU8,
     device: unmodelled::AtomicU16,
     /// The low half of the [`Clock`](super::clock::Clock)'s reading at the last release.
     pub(super) used: unmodelled::AtomicU32,
@@ -81,6 +83,17 @@ impl Candidate<'_> {
         Access::from_stored(self.access.load(Relaxed))
     }
 
+    /// Whether its key reaches just these bytes, with just these rights.
+    pub(crate) fn is_exactly(self, region: Region, access: Access) -> bool {
+        self.region() == region && self.registered() == region && self.access() == access
+    }
+
+    /// What the registrar is given. The entry serves, and hears of changes to, only its own `region`.
+    #[inline]
+    pub(crate) fn registered(self) -> Region {
+        self.region().whole_pages(1 << self.padding.load(Relaxed)).unwrap_or(self.region())
+    }
+
     pub(crate) fn identity(self, state: Snapshot) -> Option<Identity> {
         state.is_device().then(|| Identity {
             device: self.device.load(Relaxed),
@@ -99,9 +112,10 @@ impl<'a> Entry<'a> {
     ///
     /// # Safety
     /// The tree's writer is inserting the entry.
-    pub(super) unsafe fn begin(self, descriptor: Descriptor, lifetime: Lifetime) {
+    pub(super) unsafe fn begin(self, descriptor: Descriptor, alignment: usize, lifetime: Lifetime) {
         // Relaxed throughout: the state word, written last, publishes the descriptor (rule 2).
         self.access.store(descriptor.access.stored(), Relaxed);
+        self.padding.store(alignment.trailing_zeros() as u8, Relaxed);
         if let Some(Identity { device, id }) = descriptor.identity {
             self.device.store(device, Relaxed);
             self.cold().allocation_id.store(id, Relaxed);

@@ -66,10 +66,11 @@ impl Pending {
     pub(crate) unsafe fn publish<O: AsRef<Tree<Registered>>>(
         writer: &mut Writer<Registered, O>,
         descriptor: Descriptor,
+        alignment: usize,
         lifetime: Lifetime,
     ) -> Option<Self> {
         // SAFETY: the writer is inserting the entry.
-        let begin = |entry: Entry<'_>| unsafe { entry.begin(descriptor, lifetime) };
+        let begin = |entry: Entry<'_>| unsafe { entry.begin(descriptor, alignment, lifetime) };
         Some(Self(Reference(writer.insert(descriptor.region, begin)?.ptr())))
     }
 

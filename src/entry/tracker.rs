@@ -85,6 +85,11 @@ impl Tracker {
         self.damaged.store(true, Release);
     }
 
+    /// False for an entry's padding, of which the tracker hears nothing.
+    pub(crate) fn tracks(&self, region: Region) -> bool {
+        region.is_empty() || self.region.covers(region)
+    }
+
     /// Whether a page of `region` has gone, or is going.
     pub(crate) fn has_lost(&self, region: Region) -> bool {
         let pages = self.pages_in(region);

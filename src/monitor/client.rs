@@ -12,7 +12,8 @@ use super::status::{BRK_UNSEEN, DISCARDS_UNSEEN, FORKS, HOOKS, READING, USERFAUL
 use super::vma_cache::{Known, Source};
 use super::watch::{Coverage, Watch};
 use crate::Region;
-use crate::sync::{AtomicUsize, Relaxed, size};
+use crate::hull::Hull;
+use crate::sync::size;
 
 /// Busy threads can keep events coming for seconds, so every wait for them is bounded. A request on
 /// the second rung gives up after about 0.3 ms, and registers without caching.
@@ -34,8 +35,8 @@ pub(super) struct MonitorClient<K: 'static> {
     unclaimed_lease: Mutex<Option<Lease>>,
     /// Dead once the cache is closed.
     lease: Option<Weak<dyn Send + Sync>>,
-    /// The lowest and the highest address that [`Watch::distrust`] has been given without hooks.
-    distrusted: (AtomicUsize, AtomicUsize),
+    /// What [`Watch::distrust`] has been given without hooks.
+    distrusted: Hull,
 }
 
 /// What the ladder has found for one cache.
@@ -56,6 +57,14 @@ struct ActiveMonitors {
     userfaultfd: bool,
     /// The hooks see the heap change.
     brk: bool,
+    /// The program answers for what they cannot see of shared memory.
+    trusts_shared: bool,
+}
+
+impl ActiveMonitors {
+    fn vouched(self, vouches: bool) -> Self {
+        Self { trusts_shared: self.trusts_shared || vouches, ..self }
+    }
 }
 
 impl<K: Kernel> MonitorClient<K> {
@@ -65,7 +74,6 @@ impl<K: Kernel> MonitorClient<K> {
         cache_shared_mappings: bool,
     ) -> Self {
         let monitors = (u64::from(hooks) * HOOKS) | (u64::from(userfaultfd) * USERFAULTFD);
-        let distrusted = (AtomicUsize::new(usize::MAX), AtomicUsize::new(0));
         Self {
             observer,
             monitors,
@@ -74,7 +82,7 @@ impl<K: Kernel> MonitorClient<K> {
             userfaultfd_suffices,
             lease: lease.as_ref().map(Arc::downgrade),
             unclaimed_lease: Mutex::new(lease),
-            distrusted,
+            distrusted: Hull::default(),
         }
     }
 
@@ -100,6 +108,7 @@ impl<K: Kernel> MonitorClient<K> {
             hooks,
             brk: hooks && !brk_unseen,
             userfaultfd: working & USERFAULTFD != 0 && (hooks || self.userfaultfd_suffices),
+            trusts_shared: self.cache_shared_mappings,
         }
     }
 
@@ -107,22 +116,16 @@ impl<K: Kernel> MonitorClient<K> {
         match kind {
             Kind::Private | Kind::Stack | Kind::ProgramData => active.hooks || active.userfaultfd,
             Kind::Heap => active.brk || active.userfaultfd,
-            Kind::Shared => self.cache_shared_mappings && (active.hooks || active.userfaultfd),
-            Kind::SharedAnonymous => {
-                active.hooks || (self.cache_shared_mappings && active.userfaultfd)
-            }
-            Kind::SystemV => self.cache_shared_mappings && active.hooks,
+            Kind::Shared => active.trusts_shared && (active.hooks || active.userfaultfd),
+            Kind::SharedAnonymous => active.hooks || (active.trusts_shared && active.userfaultfd),
+            Kind::SystemV => active.trusts_shared && active.hooks,
             Kind::Reserved => false,
         }
     }
 
     #[inline(always)]
     fn lookup_with(&self, active: ActiveMonitors, pages: Region) -> Option<Coverage> {
-        let (lowest, highest) = &self.distrusted;
-        if !active.hooks
-            && lowest.load(Relaxed) < pages.end()
-            && pages.addr() < highest.load(Relaxed)
-        {
+        if !active.hooks && self.distrusted.get().overlaps(pages) {
             return None;
         }
         // An unwatched mapping may have changed unseen unless there are hooks. And if it should be
@@ -150,7 +153,7 @@ impl<K: Kernel> MonitorClient<K> {
     fn can_vouch_for(&self, active: ActiveMonitors, kind: Kind, pages: Region) -> bool {
         let Observer { kernel, status, pages: map, .. } = self.observer;
         if kind == Kind::SharedAnonymous
-            && !self.cache_shared_mappings
+            && !active.trusts_shared
             && !self.observer.is_unshared(pages)
         {
             false
@@ -183,7 +186,7 @@ impl<K: Kernel> MonitorClient<K> {
             // asked for those to be cached, or has no cause to unmap them, so the hooks will do.
             let hooks_will_do = match mapping.kind {
                 Kind::Private | Kind::Heap | Kind::Stack => false,
-                Kind::SharedAnonymous => self.cache_shared_mappings,
+                Kind::SharedAnonymous => active.trusts_shared,
                 _ => true,
             };
             return match self.observer.watch_for_miss(wanted, mapping) {
@@ -246,13 +249,17 @@ impl<K: Kernel> Watch for MonitorClient<K> {
         }
     }
 
-    fn lookup(&self, pages: Region) -> Option<Coverage> {
-        // `catch_up` has just looked for patches.
-        self.lookup_with(self.active_among(self.observer.status.load()), pages)
+    fn reports_after_discards(&self, pages: Region) -> bool {
+        !self.observer.announced.get().overlaps(pages)
     }
 
-    fn query(&self, pages: Region) -> Coverage {
-        let active = self.active();
+    fn lookup(&self, pages: Region, vouches: bool) -> Option<Coverage> {
+        // `catch_up` has just looked for patches.
+        self.lookup_with(self.active_among(self.observer.status.load()).vouched(vouches), pages)
+    }
+
+    fn query(&self, pages: Region, vouches: bool) -> Coverage {
+        let active = self.active().vouched(vouches);
         let kernel = &self.observer.kernel;
         let mut addr = pages.addr();
         while addr < pages.end() {
@@ -297,10 +304,10 @@ impl<K: Kernel> Watch for MonitorClient<K> {
     /// Without hooks, `SHM_REMAP` ends a watch unseen. The program may say so before it happens, and a
     /// neighbour's miss may record the mapping again in between. So misses there then always query.
     fn distrust(&self, region: Region) {
+        self.observer.announced.add(region);
         self.observer.vmas.invalidate(region);
         if !self.active_among(self.observer.status.load()).hooks {
-            self.distrusted.0.fetch_min(region.addr(), Relaxed);
-            self.distrusted.1.fetch_max(region.end(), Relaxed);
+            self.distrusted.add(region);
         }
     }
 

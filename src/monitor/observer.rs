@@ -11,6 +11,7 @@ use super::segments::Segments;
 use super::status::{FORK_COPIES, MPROTECT_COPIES, Status, USERFAULTFD};
 use super::vma_cache::VmaCache;
 use crate::Region;
+use crate::hull::Hull;
 use crate::sync::{Acquire, AtomicU64, AtomicUsize, Counter, Relaxed, Release, poll, size};
 
 /// In the count of hooks: they have somebody to report to.
@@ -53,6 +54,8 @@ pub struct Observer<K> {
     pub(super) forecast: Forecast,
     /// A hint, which may lose counts.
     pub(super) paused_discards: Counter,
+    /// Where a change was reported only before it took effect, as userfaultfd does with a discard.
+    pub(super) announced: Hull,
     /// Counts the calls that may have [shared](super::sharing) a mapping.
     pub(super) sharings: AtomicU64,
     /// `ADMITTED`, and the number of hooks that are inside.
@@ -80,6 +83,7 @@ impl<K: Kernel> Observer<K> {
             paused_discards: Counter::default(),
             pages: PageMap::default(),
             calls: CallsInFlight::default(),
+            announced: Hull::default(),
             sharings: AtomicU64::new(0),
             hooks: AtomicUsize::new(0),
         }
@@ -202,7 +206,10 @@ impl<K: Kernel> Observer<K> {
         self.status.while_reading(|| {
             for event in read() {
                 match event {
-                    Event::Discarding(pages) => self.listeners.notify(pages, Change::Delayed),
+                    Event::Discarding(pages) => {
+                        self.announced.add(pages);
+                        self.listeners.notify(pages, Change::Delayed);
+                    }
                     Event::Unmapped(pages) | Event::Arrived(pages) => {
                         // Whoever unmaps without libc may map without it too.
                         self.pages.remove(Fact::Hooked, pages);

@@ -118,9 +118,9 @@ impl VmaCache {
     }
 
     /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. On success
-    /// `kept`, which the caller keeps mapped, is as asked.
+    /// `kept` is as asked.
     ///
-    /// Any other part of the mapping may be unmapped at any moment. An unmap after the item is
+    /// Any part of the mapping may be unmapped at any moment. An unmap after the item is
     /// published and watched makes it stale, and one before that shows when the kernel is asked again.
     pub(super) fn insert(
         &self,
@@ -140,17 +140,17 @@ impl VmaCache {
             return Err(Refusal::Other);
         };
         let done = watch.map_or(Ok(()), |watch| watch());
-        let unchanged =
-            |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);
-        if done.is_ok()
-            && (kept == mapping.region || kernel.mapping_at(kept.addr()).is_some_and(unchanged))
-        {
+        let now = done.and_then(|()| {
+            let is_alike = |now: &Mapping| now.kind == mapping.kind && now.region.covers(kept);
+            kernel.mapping_at(kept.addr()).filter(is_alike).ok_or(Refusal::Other)
+        });
+        if now.is_ok_and(|now| now.region.covers(mapping.region)) {
             // Whoever takes the fact away after this goes on to make the item stale.
             vma.confirm(pages.all(Fact::Hooked, mapping.region));
         } else {
             self.invalidate(mapping.region);
         }
-        done
+        now.map(drop)
     }
 
     /// Gives back the memory of what is stale.

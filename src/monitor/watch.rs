@@ -41,13 +41,22 @@ pub(crate) trait Watch: Send + Sync {
     #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
     fn await_delayed_reports(&self) {}
 
-    /// The coverage of `pages`, if it is known without a lock or a system call.
+    /// Whether each change to `pages` so far was also reported *after* it took effect. If not, one may
+    /// still be to come, and only the pages' owner can know that they are there to stay.
+    ///
+    /// Ask once the entry is published and no invalidation is under way.
+    fn reports_after_discards(&self, _pages: Region) -> bool {
+        false
+    }
+
+    /// The coverage of `pages`, if it is known without a lock or a system call. A caller who `vouches`
+    /// answers for what cannot be seen of shared memory.
     ///
     /// The answer may be out of date at once. Publish the entry first, so that it is then invalidated.
-    fn lookup(&self, pages: Region) -> Option<Coverage>;
+    fn lookup(&self, pages: Region, vouches: bool) -> Option<Coverage>;
 
     /// As [`Self::lookup`], but asks the kernel, and starts watching `pages` if it can.
-    fn query(&self, pages: Region) -> Coverage;
+    fn query(&self, pages: Region, vouches: bool) -> Coverage;
 
     /// Whether this is the first such call for a small new mapping, whose watch would cost more than
     /// its making, and those of earlier calls are being unmapped. `None` for any other memory.
@@ -83,11 +92,11 @@ impl Watch for External {
         true
     }
 
-    fn lookup(&self, _: Region) -> Option<Coverage> {
+    fn lookup(&self, _: Region, _: bool) -> Option<Coverage> {
         Some(Coverage::Watched)
     }
 
-    fn query(&self, _: Region) -> Coverage {
+    fn query(&self, _: Region, _: bool) -> Coverage {
         Coverage::Watched
     }
 

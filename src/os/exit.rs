@@ -68,8 +68,13 @@ pub(crate) fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
 
 /// For a value whose destructor is user code. Once `exit` has begun it is leaked.
 pub(crate) fn drop_unless_exiting<T>(value: T) {
+    call_unless_exiting(value, drop);
+}
+
+/// As [`drop_unless_exiting`], with another way to use the value up.
+pub(crate) fn call_unless_exiting<T>(value: T, call: impl FnOnce(T)) {
     let mut value = Some(value);
-    unless_exiting(|| value = None);
+    unless_exiting(|| value.take().map(call));
     mem::forget(value);
 }
 

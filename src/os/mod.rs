@@ -6,6 +6,7 @@ pub(crate) mod exit;
 pub(crate) mod futex;
 pub(crate) mod loader;
 pub(crate) mod mappings;
+pub(crate) mod parallel;
 pub(crate) mod raw;
 #[cfg_attr(pincache_loom, path = "modelled_thread.rs")]
 pub(crate) mod thread;
@@ -38,6 +39,24 @@ pub(crate) fn populate(region: Region) {
     advise(region, libc::MADV_POPULATE_WRITE);
 }
 
+/// As [`populate`], for memory that may be read-only, or whose pages must stay clean.
+pub(crate) fn populate_for_reading(region: Region) {
+    advise(region, libc::MADV_POPULATE_READ);
+}
+
+/// False if `region` has a hole or, from Linux 5.14 on, a page that cannot be read.
+pub(crate) fn is_readable(region: Region) -> bool {
+    let knows_advice = || advise(Region::new(0, 0), libc::MADV_POPULATE_READ);
+    advise(region, libc::MADV_POPULATE_READ) || !knows_advice() && !has_hole(region)
+}
+
+/// Async-signal-safe.
+pub(crate) fn has_hole(pages: Region) -> bool {
+    let args = [pages.addr(), pages.len(), libc::MS_ASYNC as usize];
+    // SAFETY: an asynchronous msync only checks that the range is mapped.
+    unsafe { raw::call(libc::SYS_msync, args) == Err(libc::ENOMEM) }
+}
+
 /// Gives back the pages that lie wholly in `region`, unless they are locked.
 ///
 /// # Safety
@@ -53,12 +72,12 @@ pub(crate) unsafe fn discard(region: Region) {
     unsafe { libc::madvise(pages.addr() as *mut libc::c_void, pages.len(), libc::MADV_DONTNEED) };
 }
 
-/// For advice that leaves the contents as they are.
-fn advise(region: Region, advice: i32) {
-    if let Some(pages) = region.whole_pages(page_size()) {
+/// For advice that leaves the contents as they are. Tells whether it was taken.
+fn advise(region: Region, advice: i32) -> bool {
+    region.whole_pages(page_size()).is_some_and(|pages| {
         // SAFETY: it changes nothing that the program can see.
-        unsafe { libc::madvise(pages.addr() as *mut libc::c_void, pages.len(), advice) };
-    }
+        unsafe { libc::madvise(pages.addr() as *mut libc::c_void, pages.len(), advice) == 0 }
+    })
 }
 
 pub(crate) fn page_size() -> usize {
@@ -69,7 +88,7 @@ pub(crate) fn page_size() -> usize {
 }
 
 /// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.
-fn memlock_limit() -> Option<usize> {
+pub(crate) fn memlock_limit() -> Option<usize> {
     let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     (soft != RLIM_INFINITY).then_some(soft as usize)
 }
@@ -86,8 +105,10 @@ pub(crate) fn has_pinned_pages() -> bool {
         .any(|name| field("/proc/self/status", name).is_some_and(|kib| kib != "0"))
 }
 
-pub(crate) fn memlock_limit_text() -> String {
-    memlock_limit().map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"))
+/// What drivers have charged to the memlock limit, unless the process is exempt from it.
+pub(crate) fn pinned_bytes() -> Option<usize> {
+    let kib: usize = field("/proc/self/status", "VmPin:")?.parse().ok()?;
+    (!exempt_from_memlock()).then_some(kib * 1024)
 }
 
 /// Leaves an eighth of the memlock limit to rings and queues, which are charged to it too, and

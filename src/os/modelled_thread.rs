@@ -3,6 +3,8 @@
 use std::ffi::CStr;
 use std::io;
 
+pub(crate) const REGISTRAR_STACK: usize = 0;
+
 pub(crate) struct BareThread(loom::thread::JoinHandle<()>);
 
 // SAFETY: all of a model's threads take turns on one real thread.
@@ -23,5 +25,15 @@ impl BareThread {
 
     pub(crate) fn join(self) {
         self.0.join().expect("a panic has already failed the model");
+    }
+}
+
+/// Tells a thread from all others, even from one that starts after it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ThreadId(loom::thread::ThreadId);
+
+impl ThreadId {
+    pub(crate) fn current() -> Self {
+        Self(loom::thread::current().id())
     }
 }

@@ -6,10 +6,13 @@
 use std::ffi::{CStr, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, ptr};
 
 /// Enough for the library's own code, which does not recurse, even under a sanitizer.
 const SMALL_STACK: usize = 128 << 10;
+/// For a thread that calls registrars, since a driver expects more.
+pub(crate) const REGISTRAR_STACK: usize = 512 << 10;
 
 /// Dropping it lets the thread run on.
 pub(crate) struct BareThread(libc::pthread_t);
@@ -92,5 +95,18 @@ impl Drop for BareThread {
     fn drop(&mut self) {
         // SAFETY: the thread has been neither joined nor detached.
         unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Tells a thread from all others, even from one that starts after it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ThreadId(u64);
+
+impl ThreadId {
+    pub(crate) fn current() -> Self {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        // Unlike `std::thread::current` it has no destructor, whose registration takes the loader's lock.
+        thread_local!(static OWN: u64 = LAST.fetch_add(1, Relaxed));
+        Self(OWN.with(|own| *own))
     }
 }

@@ -38,6 +38,10 @@ pub(super) const BYTES: Syntax<usize> = Syntax {
     forms: "a size such as 4096, 512M, 512 MB or 1.5GiB (units are powers of 1024), or unlimited",
     parse: bytes,
 };
+pub(super) const ALIGNMENT: Syntax<usize> = Syntax {
+    forms: "a power of two such as 4096, 64k or 2MiB",
+    parse: |text| bytes(text).filter(|bytes| bytes.is_power_of_two()),
+};
 pub(super) const COUNT: Syntax<usize> =
     Syntax { forms: "a whole number such as 1000 or 64k (k is 1024), or unlimited", parse: count };
 pub(super) const TIMEOUT: Syntax<Option<Duration>> =

@@ -5,19 +5,23 @@ use std::sync::Arc;
 use super::table::{Builder, Settings};
 use crate::budget::{Amount, BudgetShared, Limits};
 use crate::error::Cause;
-use crate::{Budget, Error, monitor};
+use crate::store::Arbiter;
+use crate::{Budget, Constraints, Error, monitor, os};
 
 impl Builder {
     /// The settings in force, and the budget to join.
-    pub(crate) fn resolve(&self) -> Result<(Settings, Arc<BudgetShared>), Error> {
+    pub(crate) fn resolve(&self) -> Result<(Settings, Budget), Error> {
         let mut settings = self.settings;
         settings.fill_from_environment().map_err(Cause::Setting)?;
         settings.let_code_win(&self.settings);
         let budget = match &self.budget {
             Some(budget) => join(budget, &self.settings)?,
-            None => Arc::new(BudgetShared::new(settings.limits()?, monitor::process_check()?)),
+            None => Budget {
+                shared: Arc::new(BudgetShared::new(settings.limits()?, monitor::process_check()?)),
+                reaper: Arc::default(),
+            },
         };
-        if budget.limits.idle_timeout.is_some() && !settings.reaper() {
+        if budget.shared.limits.idle_timeout.is_some() && !settings.reaper() {
             let message = "idle_timeout contradicts reaper=off: only the reaper keeps time";
             return Err(Cause::Setting(message.into()).into());
         }
@@ -25,8 +29,8 @@ impl Builder {
     }
 }
 
-fn join(Budget(budget): &Budget, in_code: &Settings) -> Result<Arc<BudgetShared>, Cause> {
-    if budget.is_forked() {
+fn join(budget: &Budget, in_code: &Settings) -> Result<Budget, Cause> {
+    if budget.shared.is_forked() {
         return Err(Cause::Forked);
     }
     match in_code.given().find(|setting| setting.belongs_to_budget) {
@@ -69,16 +73,43 @@ impl Settings {
         }
     }
 
+    /// The stricter of each setting and what the registrar has `stated`.
+    pub(crate) fn constraints(&self, stated: Constraints) -> Result<Constraints, Cause> {
+        let alignments = [stated.alignment, self.alignment()];
+        if let Some(bad) = alignments.iter().find(|bytes| !bytes.is_power_of_two()) {
+            return Err(Cause::Setting(format!("alignment={bad} is not a power of two")));
+        }
+        let max_registration = stated.max_registration.min(self.max_registration());
+        if max_registration == 0 {
+            let message =
+                "max_registration=0 would refuse every request; for no limit say \"unlimited\"";
+            return Err(Cause::Setting(message.into()));
+        }
+        let binds = self.single_thread() && stated.thread.is_none();
+        Ok(if binds { stated.single_thread() } else { stated }
+            .max_registration(max_registration)
+            .alignment(stated.alignment.max(self.alignment()))
+            .allow_overlaps(stated.allows_overlaps && self.allow_overlaps()))
+    }
+
     fn limits(&self) -> Result<Limits, Cause> {
-        let hard = Amount { bytes: self.hard_max_bytes(), regions: self.hard_max_regions() };
+        let hard = Amount {
+            bytes: self.hard_max_bytes(),
+            regions: self.hard_max_regions(),
+            ..Amount::UNLIMITED
+        };
         check_pair("max_bytes", self.max_bytes, hard.bytes)?;
         check_pair("max_regions", self.max_regions, hard.regions)?;
         Ok(Limits {
             soft: Amount {
-                bytes: self.max_bytes().min(hard.bytes),
+                bytes: hard.bytes,
+                cacheable_bytes: self.max_bytes().min(hard.bytes),
+                device_bytes: self.max_device_bytes(),
                 regions: self.max_regions().min(hard.regions),
             },
             hard,
+            entry_bytes: self.max_entry_bytes(),
+            page_size: os::page_size(),
             idle_regions: self.max_idle_regions(),
             idle_timeout: self.idle_timeout().filter(|timeout| !timeout.is_zero()),
         })

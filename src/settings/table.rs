@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::declare::{Setting, settings};
-use super::parse::{BYTES, COUNT, MONITOR, SWITCH, TIMEOUT};
+use super::parse::{ALIGNMENT, BYTES, COUNT, MONITOR, SWITCH, TIMEOUT};
 use crate::error::Cause;
 use crate::{Budget, DeviceMemory, Error, Monitor, os};
 
@@ -47,7 +47,7 @@ settings! {
     monitor(monitor: Monitor) in Cache, MONITOR, "auto",
         "How to notice that pages were replaced.";
 
-    /// Turn it off for a registrar that must not be called from another thread.
+    /// The caches of a budget share one. With it off, only [`begin`](crate::Cache::begin) starts a thread.
     reaper(on: bool) in Cache, SWITCH, "on",
         "Have a thread deregister dead entries when no call does. It sleeps while there are none, and no device memory is cached.";
 
@@ -61,6 +61,30 @@ settings! {
 
     max_whole_allocation(bytes: usize) in Cache, BYTES, "unlimited",
         "Register a device allocation whole if it is no larger than this, and otherwise only the range asked for.";
+
+    max_device_bytes(bytes: usize) in Budget, BYTES, "unlimited",
+        "Evict idle registrations to keep at most this much device memory registered. If all are held, \
+         register without caching.";
+
+    /// Only the hard limits count the larger ones.
+    max_entry_bytes(bytes: usize) in Budget, BYTES, "unlimited",
+        "Cache no registration that is larger than this, so that large messages do not push out the small ones.";
+
+    /// See [`Constraints::max_registration`](crate::Constraints::max_registration).
+    max_registration(bytes: usize) in Cache, BYTES, "unlimited",
+        "Never ask the registrar for more than this at once.";
+
+    /// See [`Constraints::alignment`](crate::Constraints::alignment).
+    alignment(bytes: usize) in Cache, ALIGNMENT, "1",
+        "Round registrations out to multiples of this. Host memory is rounded to pages in any case.";
+
+    /// See [`Constraints::allow_overlaps`](crate::Constraints::allow_overlaps).
+    allow_overlaps(on: bool) in Cache, SWITCH, "on",
+        "Let registrations overlap. When off, one that is in the way is deregistered first, or fails the request while it is held.";
+
+    /// See [`Constraints::single_thread`](crate::Constraints::single_thread).
+    single_thread(on: bool) in Cache, SWITCH, "off",
+        "Call the registrar only on the thread that creates the cache.";
 }
 
 /// Configures a [`Cache`](crate::Cache).

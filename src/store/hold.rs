@@ -4,13 +4,11 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::Store;
-use super::outcome::Outcome;
+use super::{Arbiter, Outcome, Store, When};
 use crate::Region;
 use crate::entry::hazard::{HazardRecord, HazardSlot};
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Entry, EntryPtr, Reference};
-use crate::monitor::FastPathCheck;
 use crate::os::cancel::NoCancel;
 
 /// Tells a raw hold that points to its entry from one that points to its slot.
@@ -84,9 +82,36 @@ impl Hold {
         entry.state.load().is_gone()
     }
 
-    /// Retires the entry, and lets go. See [`Arbiter::revoke`](super::Arbiter::revoke).
-    pub(crate) fn revoke(self, outcome: Arc<Outcome>) -> FastPathCheck {
-        Store::of(self.entry()).budget.revoke(self.entry(), outcome)
+    /// Retires the entry, and lets go. The result is its budget, which announces `outcome`.
+    pub(crate) fn revoke(self, outcome: Arc<Outcome>) -> Arc<dyn Arbiter> {
+        let budget = Store::of(self.entry()).budget.clone();
+        budget.revoke(self.entry(), outcome);
+        budget
+    }
+
+    #[inline(always)]
+    pub(crate) fn release_later(self) {
+        // SAFETY: the hold is not dropped.
+        unsafe { ManuallyDrop::new(self).let_go(When::Later) };
+    }
+
+    /// Once the hold is gone the store may be too, so letting go is the last step of each branch.
+    ///
+    /// # Safety
+    /// The hold is not used again.
+    #[inline(always)]
+    unsafe fn let_go(&self, deregister: When) {
+        // SAFETY: the hold keeps its record alive until the slot is empty. It owns a reference if it
+        // has no slot, or a promoted one.
+        unsafe {
+            if let Some(slot) = self.slot {
+                HazardRecord::around(slot).clock.stamp(&self.entry());
+                if !slot.as_ref().empty() {
+                    return;
+                }
+            }
+            release(Reference::from_ptr(self.entry), deregister);
+        }
     }
 
     #[inline(always)]
@@ -114,27 +139,17 @@ impl Hold {
 }
 
 impl Drop for Hold {
-    /// Once the hold is gone the store may be too, so letting go is the last step of each branch.
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the hold keeps its record alive until the slot is empty. It owns a reference if it
-        // has no slot, or a promoted one.
-        unsafe {
-            if let Some(slot) = self.slot {
-                HazardRecord::around(slot).clock.stamp(&self.entry());
-                if !slot.as_ref().empty() {
-                    return;
-                }
-            }
-            release(Reference::from_ptr(self.entry));
-        }
+        // SAFETY: this is its last use.
+        unsafe { self.let_go(When::Now) };
     }
 }
 
 #[inline(never)]
-fn release(reference: Reference) {
+fn release(reference: Reference, deregister: When) {
     Store::of(reference.entry()).hazards.clock.stamp(&reference.entry());
     if let Err(last) = reference.try_release() {
-        Store::of(last.entry()).budget.clone().release(last);
+        Store::of(last.entry()).budget.clone().release(last, deregister);
     }
 }

@@ -62,7 +62,7 @@ impl Store {
                 let was_used = before.was_hit() || entry.tracker(before).is_some();
                 self.unused_deaths.set(if was_used { 0 } else { self.unused_deaths.get() + 1 });
             }
-            if !before.is_invalid() {
+            if !before.is_invalid() && !entry.access().is_witness() {
                 self.counters.invalidations.bump_shared();
                 dead_bytes = dead_bytes.saturating_add(entry.region().len());
             }

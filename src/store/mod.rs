@@ -6,27 +6,37 @@
 pub(crate) mod callback;
 pub(crate) mod hold;
 mod invalidate;
-pub(crate) mod outcome;
 #[cfg(feature = "key-table")]
 pub(crate) mod weak;
 
 use std::io;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
 use self::callback::Backend;
-use self::outcome::Outcome;
 use crate::doorbell::Doorbell;
 use crate::entry::clock::Clock;
 use crate::entry::hazard::HazardRecords;
 use crate::entry::thread_id::BudgetId;
 use crate::entry::{Entry, EntryPtr, Reference, Registered};
-use crate::monitor::{FastPathCheck, Watch};
+use crate::hull::Hull;
+use crate::monitor::Watch;
+use crate::oneshot::Oneshot;
+use crate::os::thread::ThreadId;
 use crate::stats::Counters;
 use crate::sync::Counter;
 use crate::tree::Tree;
+
+/// The result of one deregistration, for whoever waits for it.
+pub(crate) type Outcome = Oneshot<Result<(), Arc<io::Error>>>;
+
+/// When a release deregisters what it has made unnecessary.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum When {
+    Now,
+    Later,
+}
 
 /// What a store needs of its budget: the steps that take the lock to decide an entry's fate. In a
 /// forked child they do nothing.
@@ -34,10 +44,14 @@ use crate::tree::Tree;
 /// A step that gives up the caller's protection may free the store, and the store's `Arc` with it. So
 /// those take one of their own.
 pub(crate) trait Arbiter: Send + Sync {
-    /// The result tells whether this is a forked child, in which `outcome` is never announced.
-    fn revoke(&self, entry: Entry<'_>, outcome: Arc<Outcome>) -> FastPathCheck;
+    fn is_forked(&self) -> bool;
 
-    fn release(self: Arc<Self>, reference: Reference);
+    fn revoke(&self, entry: Entry<'_>, outcome: Arc<Outcome>);
+
+    fn release(self: Arc<Self>, reference: Reference, deregister: When);
+
+    /// Deregisters what has been postponed, as far as this thread may.
+    fn deregister_postponed(&self);
 
     /// # Safety
     /// The entry's tracker counts a remote access of the caller's, which this ends.
@@ -58,24 +72,33 @@ pub(crate) struct Store {
     pub(crate) unused_deaths: CachePadded<Counter>,
     /// The count of misses from which entries may be coalesced. Written under the budget's lock.
     pub(crate) next_coalescing: Counter,
-    /// The lowest and the highest address of any device memory that has been registered.
-    pub(crate) device_bounds: [AtomicUsize; 2],
+    /// All device memory that has been registered.
+    pub(crate) device_bounds: Hull,
     /// For holders, who may outlive the cache.
     pub(crate) watch: Arc<dyn Watch>,
     pub(crate) first_failed_deregistration: OnceLock<Arc<io::Error>>,
-    /// Wakes the cache's reaper, if it has one.
-    pub(crate) doorbell: CachePadded<Doorbell>,
+    /// Wakes the budget's reaper, if this cache uses it.
+    pub(crate) doorbell: Arc<CachePadded<Doorbell>>,
     pub(crate) backend: Arc<dyn Backend>,
+    /// The only one that may call the backend, if it is so particular.
+    pub(crate) thread: Option<ThreadId>,
     budget: Arc<dyn Arbiter>,
     /// Its place among the budget's members.
     pub(crate) member: usize,
 }
 
+/// The fields of a store that its cache provides.
+pub(crate) struct Fittings {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) thread: Option<ThreadId>,
+    pub(crate) watch: Arc<dyn Watch>,
+    pub(crate) doorbell: Arc<CachePadded<Doorbell>>,
+}
+
 impl Store {
     pub(crate) fn new(
-        backend: Arc<dyn Backend>,
+        Fittings { backend, thread, watch, doorbell }: Fittings,
         budget: Arc<dyn Arbiter>,
-        watch: Arc<dyn Watch>,
         member: usize,
         clock: Arc<Clock>,
     ) -> Arc<Self> {
@@ -90,10 +113,11 @@ impl Store {
             (&raw mut (*new).unpins).write(CachePadded::default());
             (&raw mut (*new).unused_deaths).write(CachePadded::default());
             (&raw mut (*new).next_coalescing).write(Counter::default());
-            (&raw mut (*new).device_bounds).write([usize::MAX, 0].map(AtomicUsize::new));
+            (&raw mut (*new).device_bounds).write(Hull::default());
             (&raw mut (*new).watch).write(watch);
             (&raw mut (*new).first_failed_deregistration).write(OnceLock::new());
-            (&raw mut (*new).doorbell).write(CachePadded::default());
+            (&raw mut (*new).doorbell).write(doorbell);
+            (&raw mut (*new).thread).write(thread);
             (&raw mut (*new).backend).write(backend);
             (&raw mut (*new).budget).write(budget);
             (&raw mut (*new).member).write(member);
@@ -111,6 +135,7 @@ impl Store {
                 first_failed_deregistration: _,
                 doorbell: _,
                 backend: _,
+                thread: _,
                 budget: _,
                 member: _,
             } = *new;
@@ -122,6 +147,12 @@ impl Store {
     pub(crate) fn of(entry: Entry<'_>) -> &Self {
         // SAFETY: `Pending::publish` has that promised, and the entry's tree is part of the store.
         unsafe { &*entry.owner().cast::<Self>() }
+    }
+
+    /// Whether this thread may call the backend.
+    #[inline]
+    pub(crate) fn is_at_home(&self) -> bool {
+        self.thread.is_none_or(|thread| thread == ThreadId::current())
     }
 
     pub(crate) fn budget_id(&self) -> BudgetId {

@@ -24,7 +24,7 @@ impl WeakEntry {
     /// For a request of host memory. `None` if there is no memory for the tracker.
     pub(crate) fn new(request: &Request<'_>) -> Option<Self> {
         let page_size = os::page_size();
-        let tracker = Tracker::new(request.region().whole_pages(page_size)?, page_size)?;
+        let tracker = Tracker::new(request.entry.region().whole_pages(page_size)?, page_size)?;
         // The last owner of these addresses may have unmapped them with the event still on its way.
         // The tracker would take that for the loss of the new pages.
         request.watch.await_delayed_reports();
@@ -46,7 +46,7 @@ impl WeakEntry {
     /// the registration was revoked, or if the entry is dead and nobody holds it any more. Accesses
     /// are no holds, so they cannot keep each other going.
     pub(crate) fn upgrade(&self, region: Region) -> Option<RemoteAccess> {
-        if self.has_ended() {
+        if self.has_ended() || !self.tracker.tracks(region) {
             return None;
         }
         if !self.check.passes() {

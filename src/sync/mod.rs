@@ -8,7 +8,7 @@ use loom as runtime;
 use std as runtime;
 
 pub(crate) use runtime::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence,
+    AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 pub(crate) use runtime::sync::{Condvar, Mutex, MutexGuard};
 pub(crate) use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -28,6 +28,18 @@ pub(crate) unsafe fn try_box<T>(init: impl FnOnce(*mut T)) -> Option<Box<T>> {
         init(place.as_ptr().cast());
         Some(Box::from_raw(place.as_ptr().cast()))
     }
+}
+
+/// `None` if there is no memory.
+pub(crate) fn try_collect<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
+    let mut list = Vec::new();
+    let (fewest, _) = items.size_hint();
+    list.try_reserve(fewest).ok()?;
+    for item in items {
+        list.try_reserve(1).ok()?;
+        list.push(item);
+    }
+    Some(list)
 }
 
 /// Writes an array one element at a time, for the same reason as [`try_box`].
@@ -61,13 +73,22 @@ pub(crate) fn poll(rounds: usize, mut done: impl FnMut() -> bool) -> bool {
     for round in 0..rounds {
         match round {
             _ if done() => return true,
-            _ if cfg!(pincache_loom) => runtime::thread::yield_now(),
+            _ if cfg!(pincache_loom) => nap(),
             0..16 => (0..16).for_each(|_| std::hint::spin_loop()),
             16..32 => std::thread::yield_now(),
-            _ => std::thread::sleep(std::time::Duration::from_micros(20)),
+            _ => nap(),
         }
     }
     false
+}
+
+/// Lets any other thread run.
+pub(crate) fn nap() {
+    if cfg!(pincache_loom) {
+        runtime::thread::yield_now();
+    } else {
+        std::thread::sleep(std::time::Duration::from_micros(20));
+    }
 }
 
 /// `len` words of zero, or `None` if there is no memory. Their pages cost nothing until written.

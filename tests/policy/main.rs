@@ -7,10 +7,12 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod background;
 mod budgets;
 mod callbacks;
 mod closing;
 mod concurrent_misses;
+mod constraints;
 mod device_memory;
 mod eviction_order;
 mod exhaustion;
@@ -20,7 +22,10 @@ mod limits;
 mod merging;
 mod model;
 mod modes;
+mod options;
 mod pacing;
+mod pieces;
+mod postponing;
 mod reaper;
 mod requests;
 mod revocation;

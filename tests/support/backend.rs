@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pincache::backend::io_uring::FixedBuffer;
-use pincache::{Access, Memory, Region, RegisterError, Registrar, Request};
+use pincache::{Access, Constraints, Memory, Region, RegisterError, Registrar, Request};
 
 use super::knobs::required;
 use super::ring::Ring;
@@ -20,6 +21,7 @@ pub struct Backend {
     /// Whether memory that the kernel cannot pin is only counted.
     lenient: bool,
     keys: usize,
+    constraints: Constraints,
     before_register: BeforeRegister,
     before_deregister: BeforeDeregister,
 }
@@ -45,6 +47,7 @@ impl Backend {
             ring: None,
             lenient: false,
             keys: usize::MAX,
+            constraints: Constraints::new(),
             before_register: Box::new(|_| Ok(())),
             before_deregister: Box::new(|| Ok(())),
         }
@@ -68,6 +71,27 @@ impl Backend {
     /// Reports exhaustion while this many registrations are live.
     pub fn with_keys(self, keys: usize) -> Self {
         Self { keys, ..self }
+    }
+
+    pub fn stating(self, constraints: Constraints) -> Self {
+        Self { constraints, ..self }
+    }
+
+    /// Says so, and notes a fault if it is asked for one all the same.
+    pub fn refusing_overlaps(self) -> Self {
+        self.ledger.books().refuses_overlaps = true;
+        Self { constraints: self.constraints.allow_overlaps(false), ..self }
+    }
+
+    /// Counts the calls that come from other threads than this one.
+    pub fn noting_threads(self) -> (Self, Threads) {
+        let (here, threads) = (std::thread::current().id(), Threads::default());
+        let count = threads.0.clone();
+        let note = move || {
+            count.fetch_add((std::thread::current().id() != here).into(), SeqCst);
+            Ok(())
+        };
+        (self.on_deregister(note.clone()).on_register(move |_| note()), threads)
     }
 
     /// Keeps the books together with another backend, as two devices do that draw on one pool.
@@ -163,6 +187,19 @@ impl Registrar for Backend {
         self.ledger.strike(key.serial);
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
+
+    fn constraints(&self) -> Constraints {
+        self.constraints
+    }
+}
+
+#[derive(Default)]
+pub struct Threads(Arc<AtomicUsize>);
+
+impl Threads {
+    pub fn elsewhere(&self) -> usize {
+        self.0.load(SeqCst)
+    }
 }
 
 /// A registration as the backend saw it.
@@ -187,6 +224,7 @@ pub struct Books {
     pub live_bytes: usize,
     pub peak_bytes: usize,
     pub peak_keys: usize,
+    refuses_overlaps: bool,
     live: BTreeMap<u64, Record>,
     /// Kept for later, because the cache would catch a panic.
     faults: Vec<String>,
@@ -228,6 +266,11 @@ impl Ledger {
             return None;
         }
         let (serial, region) = (books.registrations + 1, request.region());
+        let overlaps =
+            |old: &Record| old.region.addr() < region.end() && region.addr() < old.region.end();
+        if books.refuses_overlaps && books.live.values().any(overlaps) {
+            books.faults.push(format!("{region} overlaps another registration"));
+        }
         let (access, memory) = (request.access(), request.memory());
         books.live.insert(serial, Record { serial, region, access, memory });
         books.registrations = serial;

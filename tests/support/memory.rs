@@ -49,6 +49,30 @@ impl Mapping {
         Self::map(page_count, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1)
     }
 
+    /// As `new`, at a multiple of its length, which is a power of two.
+    pub fn aligned(page_count: usize) -> Self {
+        let len = pages(page_count);
+        // The candidates that are not taken stay mapped until one is, so that each has another address.
+        let mut rejected = Vec::new();
+        loop {
+            let candidate = Self::new(page_count);
+            if candidate.all().addr().is_multiple_of(len) {
+                return candidate;
+            }
+            rejected.extend([candidate, Self::new(1)]);
+        }
+    }
+
+    pub fn resident_pages(&self) -> usize {
+        let mut flags = vec![0u8; self.0.len() / page_size()];
+        // SAFETY: it writes one byte for each page.
+        assert_eq!(
+            unsafe { libc::mincore(self.0.addr() as _, self.0.len(), flags.as_mut_ptr()) },
+            0
+        );
+        flags.iter().filter(|flag| *flag & 1 != 0).count()
+    }
+
     /// The start of a file, with `MAP_SHARED` or `MAP_PRIVATE`.
     pub fn of_file(file: &impl AsRawFd, page_count: usize, sharing: i32) -> Self {
         Self::map(page_count, sharing, file.as_raw_fd())

@@ -32,5 +32,5 @@ pub use block::{Block, Source};
 pub use child::{Child, isolated};
 pub use knobs::{knob, required, scaled, seed, skip};
 pub use memory::{Mapping, fill, inline_syscall, memfd, page_size, pages};
-pub use requests::{Held, Requests, TestCache};
-pub use waiting::{Gate, eventually, in_parallel, under_load};
+pub use requests::{Held, READ, Requests, TestCache};
+pub use waiting::{Gate, block_on, eventually, in_parallel, under_load};

@@ -1,11 +1,13 @@
 //! Short names for the requests that tests make all the time.
 
-use pincache::{Access, Cache, Error, Mode, Region, Registration};
+use pincache::{Access, Cache, Error, Mode, Options, Region, Registration};
 
 use super::{Backend, Ledger, fill};
 
 pub type TestCache = Cache<Backend>;
 pub type Held = Registration<'static, Backend>;
+
+pub const READ: Options = Options::new(Access::LOCAL_READ);
 
 pub trait Requests {
     fn request(&self, region: Region, access: Access, mode: Mode) -> Result<Held, Error>;

@@ -1,7 +1,9 @@
 //! Puts threads in a chosen order.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,6 +15,29 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "never happened: {what}");
         thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Polls a future once, runs `meanwhile`, and polls it again only when it has been woken.
+#[track_caller]
+pub fn block_on<T>(future: impl Future<Output = T>, meanwhile: impl FnOnce()) -> T {
+    #[derive(Default)]
+    struct Flag(AtomicBool);
+    impl Wake for Flag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+
+    let (mut future, flag) = (pin!(future), Arc::<Flag>::default());
+    let mut poll = || future.as_mut().poll(&mut Context::from_waker(&Waker::from(flag.clone())));
+    let first = poll();
+    meanwhile();
+    if let Poll::Ready(output) = first {
+        return output;
+    }
+    eventually("the future is woken", || flag.0.load(SeqCst));
+    let Poll::Ready(output) = poll() else { panic!("woken for nothing") };
+    output
 }
 
 /// Runs `work(0)` to `work(threads - 1)` at the same time.

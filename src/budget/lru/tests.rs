@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
-use super::{LISTS, Lru};
+use super::{LISTS, Lru, Pool};
 use crate::Region;
 use crate::entry::{Entry, EntryPtr, Registered};
 use crate::tree::{Tree, Writer};
@@ -52,7 +52,7 @@ impl Fixture {
     /// Removes the oldest, and checks that it is older than all others or tied with them.
     fn evict(&mut self) -> Option<usize> {
         assert_eq!(self.lru.len(), self.members.len());
-        let oldest = self.lru.oldest()?.entry;
+        let oldest = self.lru.oldest(Pool::Any)?.entry;
         let number = self.entries.iter().position(|entry| *entry == oldest).unwrap();
         let horizon = (self.lru.clock.now() + 1).saturating_sub(LISTS);
         let least = self.members.values().min().unwrap();

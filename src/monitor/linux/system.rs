@@ -7,7 +7,7 @@ use super::maps::Maps;
 use super::userfaultfd::Userfaultfd;
 use crate::Region;
 use crate::monitor::kernel::{Kernel, Mapping, Refusal, Room};
-use crate::os::raw;
+use crate::os::{has_hole, raw};
 
 #[derive(Default)]
 pub(super) struct Linux {
@@ -82,11 +82,4 @@ impl Kernel for Linux {
     fn counts_events(&self) -> bool {
         self.userfaultfd.counts_events.load(Relaxed)
     }
-}
-
-/// Async-signal-safe.
-pub(super) fn has_hole(pages: Region) -> bool {
-    let args = [pages.addr(), pages.len(), libc::MS_ASYNC as usize];
-    // SAFETY: an asynchronous msync only checks that the range is mapped.
-    unsafe { raw::call(libc::SYS_msync, args) == Err(libc::ENOMEM) }
 }

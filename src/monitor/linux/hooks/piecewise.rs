@@ -6,7 +6,7 @@
 //! Async-signal-safe, all of it.
 
 use crate::Region;
-use crate::monitor::linux::system::has_hole;
+use crate::os::has_hole;
 use crate::os::raw;
 
 const RESERVATION: usize = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE) as usize;

@@ -1,0 +1,305 @@
+//! Several registrations at once, all or nothing.
+
+use std::borrow::Borrow;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::Engine;
+use super::waiting::{RoomWait, Witness};
+use crate::budget::Amount;
+use crate::entry::thread_id;
+use crate::error::{Cause, Shortage};
+use crate::os::cancel::NoCancel;
+use crate::os::{self, parallel};
+use crate::store::hold::Hold;
+use crate::sync::{Mutex, lock, try_collect};
+use crate::{Access, Error, Mode, Options, Region};
+
+/// Less than this is touched or pinned in about the time that threads take to start.
+const LARGE: usize = 4 << 20;
+const MAX_THREADS: usize = 8;
+
+/// A range that one registration is to serve. `E` is an engine, or a reference to one.
+pub(crate) struct Part<E> {
+    engine: E,
+    /// Its buffer's place in the list.
+    pub(crate) buffer: usize,
+    pub(crate) region: Region,
+    pub(crate) hold: Option<Hold>,
+    witness: Option<Arc<Witness>>,
+}
+
+/// Its parts are in the order of their buffers, and then of their addresses.
+pub(crate) struct List<E> {
+    pub(crate) parts: Vec<Part<E>>,
+    pub(crate) options: Options,
+}
+
+impl<'a> List<&'a Engine> {
+    /// Cuts the buffers into parts, and holds those that are hits.
+    pub(crate) fn new(
+        buffers: impl Iterator<Item = (&'a Engine, Region)>,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let mut list = Self { parts: Vec::new(), options };
+        let _ = list.parts.try_reserve(buffers.size_hint().0);
+        for (buffer, (engine, whole)) in buffers.enumerate() {
+            let mut rest = whole;
+            loop {
+                let region = engine.first_part(rest)?;
+                let hold = engine.hit(region, options)?;
+                list.push(Part { engine, buffer, region, hold, witness: None })?;
+                rest = Region::between(region.end(), rest.end());
+                if rest.is_empty() {
+                    break;
+                }
+            }
+        }
+        Ok(list)
+    }
+
+    /// The same list, for another thread to complete.
+    pub(crate) fn detach(mut self) -> Result<List<Engine>, Error> {
+        // While it waits for room it gives up its hits too.
+        let may_miss = |part: &&mut Part<_>| part.hold.is_none() || self.options.waits_for_room;
+        for part in self.parts.iter_mut().filter(may_miss) {
+            part.witness = Some(Arc::new(part.engine.witness(part.region, &self.options)?));
+        }
+        let own = |Part { engine, buffer, region, hold, witness }: Part<&Engine>| Part {
+            engine: engine.clone(),
+            buffer,
+            region,
+            hold,
+            witness,
+        };
+        let parts = try_collect(self.parts.drain(..).map(own)).ok_or(Cause::NoMemoryForRequest)?;
+        Ok(List { parts, options: self.options })
+    }
+}
+
+impl<E> List<E> {
+    fn push(&mut self, part: Part<E>) -> Result<(), Error> {
+        self.parts.try_reserve(1).map_err(|_| Cause::NoMemoryForRequest)?;
+        self.parts.push(part);
+        Ok(())
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        self.parts.iter().all(|part| part.hold.is_some())
+    }
+}
+
+/// A list that is given up may belong to a progress thread.
+impl<E> Drop for List<E> {
+    fn drop(&mut self) {
+        self.parts.drain(..).filter_map(|part| part.hold).for_each(Hold::release_later);
+    }
+}
+
+impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
+    fn missing(&self) -> impl Iterator<Item = &Part<E>> + Clone {
+        self.parts.iter().filter(|part| part.hold.is_none())
+    }
+
+    /// As [`Self::attempt`], and waits for room if the options say so.
+    pub(crate) fn complete(&mut self) -> Result<(), Error> {
+        let mut pace = RoomWait::default();
+        loop {
+            match self.attempt() {
+                Err((error, engine)) if engine.borrow().should_wait(&self.options, &error) => {
+                    let _no_cancel = NoCancel::new();
+                    pace.wait(&engine.borrow().budget, || false);
+                }
+                result => return result.map_err(|(error, _)| error),
+            }
+        }
+    }
+
+    /// Gives each part a registration, or else none. The error comes with the cache that gave it.
+    pub(crate) fn attempt(&mut self) -> Result<(), (Error, E)> {
+        if self.is_complete() {
+            return Ok(());
+        }
+        let _no_cancel = NoCancel::new();
+        let result = self.check_size().and_then(|()| {
+            self.register_large_parts();
+            self.register_the_rest()
+        });
+        if result.is_err() {
+            self.parts.iter_mut().for_each(|part| part.hold = None);
+        }
+        result
+    }
+
+    /// Refuses a list that can never fit, before it has evicted anything.
+    fn check_size(&self) -> Result<(), (Error, E)> {
+        let limited = self.parts.iter().filter(|part| {
+            part.engine.borrow().budget.limits.hard.bytes != usize::MAX && part.is_on_host()
+        });
+        let mut parts = try_collect(limited).unwrap_or_default();
+        parts.sort_unstable_by_key(|part| {
+            let Engine { budget, store, .. } = part.engine.borrow();
+            (Arc::as_ptr(budget), Arc::as_ptr(store), part.region.addr())
+        });
+        for of_budget in parts.chunk_by(|one, other| one.has_budget_of(other)) {
+            let (mut bytes, mut counted) = (0usize, (None, 0));
+            for part in of_budget {
+                // Parts of one cache that overlap may share their registration.
+                let store = Some(Arc::as_ptr(&part.engine.borrow().store));
+                let from = if counted.0 == store { counted.1 } else { 0 };
+                let new = Region::between(part.region.addr().max(from), part.region.end());
+                bytes = bytes.saturating_add(new.len());
+                counted = (store, part.region.end().max(from));
+
+                let engine = part.engine.borrow();
+                let limit = engine.budget.limits.hard.bytes;
+                if bytes > limit {
+                    let why = Shortage::Limit("hard_max_bytes", limit);
+                    return Err((engine.never_fits(part.region, why), part.engine.clone()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Most of the time of a pin goes into faulting pages in, which threads can share. What fails here is
+    /// tried again in turn, where an error cannot be due to the list's other attempts.
+    fn register_large_parts(&mut self) {
+        let is_large = |part: &&Part<E>| part.region.len() >= LARGE;
+        // On other threads a registrar's requests would not be known for reentrant.
+        if !self.missing().any(|part| is_large(&part)) || thread_id::in_callback() {
+            return;
+        }
+        let large = try_collect(self.missing().filter(is_large)).unwrap_or_default();
+        let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
+        touch(&large, self.options.access, threads);
+
+        let options = self.options;
+        let parts = self.parts.iter_mut().filter(|part| {
+            part.hold.is_none() && is_large(&&**part) && part.engine.borrow().takes_any_request()
+        });
+        let tasks = try_collect(parts.map(Mutex::new)).unwrap_or_default();
+        let failures = AtomicUsize::new(0);
+        if tasks.len() > 1 {
+            // A registrar may spend its time waiting for a device.
+            parallel::for_each(tasks.len(), threads.max(2), |index| {
+                let Part { engine, region, hold, witness, .. } = &mut **lock(&tasks[index]);
+                if failures.load(Relaxed) == 0 {
+                    *hold = (*engine).borrow().attempt(*region, &options, witness.as_deref()).ok();
+                    failures.fetch_add(hold.is_none().into(), Relaxed);
+                }
+            });
+        }
+    }
+
+    fn register_the_rest(&mut self) -> Result<(), (Error, E)> {
+        let count = self.parts.len();
+        let result = (0..count).try_for_each(|mut index| {
+            // The part may be cut further, and its rest appended.
+            while self.parts.get(index).is_some_and(|part| part.hold.is_none()) {
+                let next = self.parts.len();
+                self.register(index).map_err(|error| {
+                    let failed = &self.parts[index];
+                    (error.beside_own(self.registrations_beside(failed)), failed.engine.clone())
+                })?;
+                index = next;
+            }
+            Ok(())
+        });
+        if self.parts.len() > count {
+            self.parts.sort_unstable_by_key(|part| (part.buffer, part.region.addr()));
+        }
+        result
+    }
+
+    fn register(&mut self, index: usize) -> Result<(), Error> {
+        let Part { engine, buffer, region: whole, witness, .. } = &self.parts[index];
+        let (engine, buffer, whole, witness) = (engine.clone(), *buffer, *whole, witness.clone());
+        let region = engine.borrow().up_to_a_border(whole, &self.options);
+        let hold = engine.borrow().attempt(region, &self.options, witness.as_deref())?;
+        if region != whole {
+            let region = Region::between(region.end(), whole.end());
+            self.push(Part { engine, buffer, region, hold: None, witness })?;
+        }
+        (self.parts[index].region, self.parts[index].hold) = (region, Some(hold));
+        Ok(())
+    }
+
+    /// How many registrations the list holds in the budget of `part`.
+    fn registrations_beside(&self, part: &Part<E>) -> usize {
+        let holds = self.parts.iter().filter(|other| other.has_budget_of(part));
+        let entries = holds.filter_map(|other| Some(other.hold.as_ref()?.entry().ptr().as_raw()));
+        let mut entries = try_collect(entries).unwrap_or_default();
+        entries.sort_unstable();
+        entries.chunk_by(PartialEq::eq).count()
+    }
+}
+
+impl<E: Borrow<Engine>> Part<E> {
+    fn has_budget_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.engine.borrow().budget, &other.engine.borrow().budget)
+    }
+
+    fn is_on_host(&self) -> bool {
+        self.engine.borrow().is_on_host(self.region)
+    }
+}
+
+/// Faults the pages in, but never more than may stay pinned: the registrar may refuse them, or pin nothing.
+fn touch<E: Borrow<Engine>>(parts: &[&Part<E>], access: Access, threads: usize) {
+    let mut total = Amount::default();
+    let chunks_of = |part: &&Part<E>| {
+        let region = part.region;
+        let starts = (region.addr()..region.end()).step_by(LARGE);
+        starts.map(move |start| Region::new(start, LARGE).intersection(region))
+    };
+    let affordable = parts.iter().filter(|part| part.is_on_host()).take_while(|part| {
+        total.cacheable_bytes += part.region.len();
+        total.fits(Amount::default(), part.engine.borrow().budget.limits.soft)
+    });
+    let chunks = try_collect(affordable.flat_map(chunks_of)).unwrap_or_default();
+    let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
+        .iter()
+        .any(|right| access.contains(*right));
+    if threads > 1 && chunks.len() > 1 {
+        let populate = if writes { os::populate } else { os::populate_for_reading };
+        parallel::for_each(chunks.len(), threads, |index| populate(chunks[index]));
+    }
+}
+
+impl Engine {
+    /// As much of the start of `rest` as one registration can serve. It ends where rounding adds nothing.
+    fn first_part(&self, rest: Region) -> Result<Region, Error> {
+        self.pages_of(rest)?;
+        let (longest, unit) =
+            (self.policy.longest, self.policy.alignment.max(self.policy.page_size));
+        Ok(match () {
+            () if rest.whole_pages(unit).is_none_or(|whole| whole.len() <= longest) => rest,
+            () if longest < unit => Region::new(rest.addr(), longest).intersection(rest),
+            () => Region::between(rest.addr(), rest.addr() / unit * unit + longest / unit * unit),
+        })
+    }
+
+    /// Whether a part may be registered on any thread, and beside any other.
+    fn takes_any_request(&self) -> bool {
+        self.policy.allows_overlaps && self.policy.has_reaper
+    }
+
+    /// Where overlaps are refused: `region` as far as the first border of a cached entry that could serve it.
+    fn up_to_a_border(&self, region: Region, options: &Options) -> Region {
+        if self.policy.allows_overlaps || options.is_exact || options.mode != Mode::Cached {
+            return region;
+        }
+        let (mut covered_to, mut free_to) = (None, region.end());
+        self.store.tree.read().view().for_each_overlapping(region, |entry| {
+            if entry.state.load().is_usable() && entry.access().serves(options.access) {
+                match entry.region() {
+                    its if its.addr() <= region.addr() => covered_to = Some(its.end()),
+                    its => free_to = free_to.min(its.addr()),
+                }
+            }
+        });
+        Region::between(region.addr(), covered_to.unwrap_or(free_to).min(region.end()))
+    }
+}

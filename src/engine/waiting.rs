@@ -1,0 +1,115 @@
+//! Requests that are made later than they were asked for: in the background, or once there is room.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use crate::budget::{BudgetGuard, BudgetShared};
+use crate::entry::state::Lifetime;
+use crate::entry::{Descriptor, Reference, thread_id};
+use crate::error::Cause;
+use crate::store::hold::Hold;
+use crate::sync::{nap, size};
+use crate::{Error, Mode, Options, Region};
+
+/// Not every way in which room comes free is announced: another budget may give back a device's keys.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
+/// How many naps a request takes for invalidations to end, before it does without caching.
+const NAPS_FOR_READERS: usize = size(50, 1);
+
+/// An error, with the budget in which to wait for room if that is what the request wants now.
+pub(crate) type Failure = (Error, Option<Arc<BudgetShared>>);
+
+/// A pending entry that is never registered, and is there to be invalidated.
+///
+/// An ordinary miss relies on its caller to keep the buffer. A queued one cannot, and a discard may be
+/// reported *before* its pages go. The witness hears that report, so that the old pages are not cached.
+pub(crate) struct Witness {
+    hold: Hold,
+    /// An earlier request for the same is still under way, and has the same witness.
+    pub(crate) is_shared: bool,
+}
+
+impl Witness {
+    pub(crate) fn is_valid(&self) -> bool {
+        !self.hold.entry().state.load().is_invalid()
+    }
+
+    /// The same for requests that share it.
+    pub(crate) fn id(&self) -> usize {
+        self.hold.entry().ptr().as_raw().addr().get()
+    }
+}
+
+impl Engine {
+    /// A registrar never waits, since it may be what the others are waiting for.
+    pub(super) fn should_wait(&self, options: &Options, error: &Error) -> bool {
+        options.waits_for_room && error.awaits_releases() && !thread_id::in_callback()
+    }
+
+    pub(crate) fn failure(&self, options: &Options, error: Error) -> Failure {
+        let budget = self.should_wait(options, &error).then(|| self.budget.clone());
+        (error, budget)
+    }
+
+    /// For a request that is about to be left to another thread.
+    pub(crate) fn witness(&self, region: Region, options: &Options) -> Result<Witness, Error> {
+        if self.store.thread.is_some() {
+            return Err(Cause::OtherThread(region).into());
+        }
+        let pages = self.pages_of(region)?;
+        let access = options.access.as_witness();
+        let descriptor = Descriptor { region: pages, access, identity: None };
+        let mut budget = self.budget.lock().ok_or(Cause::Forked)?;
+        let state = budget.state();
+        let entries = state.entries(&self.store).filter(|_| options.mode == Mode::Cached);
+        let earlier = entries.and_then(|entries| {
+            entries.find_covering(pages, |entry| {
+                let seen = entry.state.load();
+                (entry.descriptor(seen) == descriptor).then(|| Reference::acquire(*entry, seen))?
+            })
+        });
+        let is_shared = earlier.is_some();
+        let reference = match earlier {
+            Some(earlier) => earlier,
+            None => state.publish(&self.store, descriptor, 1, Lifetime::Transient)?.into(),
+        };
+        Ok(Witness { hold: reference.into(), is_shared })
+    }
+
+    /// Whether each report since `witness` was made either missed its pages or has found the caller's
+    /// entry too.
+    #[cold]
+    pub(super) fn has_seen_nothing(&self, budget: &mut BudgetGuard<'_>, witness: &Witness) -> bool {
+        let is_settled = (0..NAPS_FOR_READERS).any(|_| {
+            budget.state().has_no_readers(&self.store) || budget.unlocked(|| (nap(), false).1)
+        });
+        is_settled && witness.is_valid()
+    }
+}
+
+/// Paces the attempts of one request that waits for room.
+#[derive(Default)]
+pub(crate) struct RoomWait {
+    /// The budget's vacancies, and the time, before the last attempt.
+    last: Option<(u64, Instant)>,
+    attempts: u32,
+}
+
+impl RoomWait {
+    /// Returns when another attempt has a chance, or `is_cancelled` has come true and the budget's waits
+    /// were interrupted. The first call returns at once, since a vacancy may have gone by unseen.
+    pub(crate) fn wait(&mut self, budget: &BudgetShared, is_cancelled: impl Fn() -> bool) {
+        if let Some((seen, began)) = self.last.filter(|_| !is_cancelled()) {
+            // A failed list gives back what it got, which is a vacancy too, so it could go round at once.
+            let backoff = began.elapsed().min(LONGEST_BACKOFF / 8) * self.attempts.min(8);
+            if self.attempts > 2 && !cfg!(pincache_loom) {
+                std::thread::sleep(backoff);
+            }
+            budget.await_vacancy(seen, LONGEST_WAIT);
+        }
+        self.attempts = self.attempts.saturating_add(1);
+        self.last = Some((budget.vacancies(), Instant::now()));
+    }
+}

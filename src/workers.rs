@@ -1,0 +1,229 @@
+//! The threads that make a cache's registrations in the background. There are none until the first is
+//! needed, and they end when the cache closes.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, PoisonError};
+use std::task::Waker;
+
+use crate::Error;
+use crate::error::Cause;
+use crate::os::exit;
+use crate::os::thread::{BareThread, REGISTRAR_STACK};
+use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Relaxed, lock, size};
+
+/// Enough for small registrations to get past a few large ones.
+const MAX_THREADS: usize = size(8, 1);
+
+/// One request.
+pub(crate) trait Work: Send {
+    /// False means that it found no room, and wants to wait for some.
+    fn attempt(&mut self) -> bool;
+
+    /// It may return early.
+    fn await_room(&mut self);
+
+    /// Lets go of the cache, and hands the result over.
+    fn finish(self: Box<Self>) -> Option<Waker>;
+}
+
+/// What the workers and a request's owner both know of it.
+pub(crate) struct Ticket {
+    /// Nobody waits for the workers to serve it. The workers' lock, or the budget's, orders it where that matters.
+    is_abandoned: AtomicBool,
+    /// Requests with the same key want the same registration.
+    key: Option<usize>,
+    /// It is not the first with its key.
+    is_repeat: bool,
+}
+
+impl Ticket {
+    pub(crate) fn new(key: Option<usize>, is_repeat: bool) -> Arc<Self> {
+        Arc::new(Self { is_abandoned: AtomicBool::new(false), key, is_repeat })
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+}
+
+struct Job {
+    ticket: Arc<Ticket>,
+    work: Box<dyn Work>,
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Job>,
+    /// Those that found no room. One worker at a time serves the first, so that it is not overtaken by the others.
+    line: VecDeque<Job>,
+    is_line_served: bool,
+    running: Vec<Arc<Ticket>>,
+    /// How many threads there are, or are about to be.
+    started: usize,
+    threads: Vec<BareThread>,
+    /// How many threads are in `end_prefetches`.
+    closers: usize,
+    is_stopped: bool,
+}
+
+impl State {
+    fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        let waiting = self.queue.iter().chain(&self.line).map(|job| &job.ticket);
+        self.running.iter().chain(waiting).map(|ticket| &**ticket)
+    }
+
+    /// The next job, and whether it is from the line.
+    fn take(&mut self) -> Option<(Job, bool)> {
+        // A repeat would only keep a thread waiting for the first.
+        let is_due = |Job { ticket, .. }: &Job| {
+            !ticket.is_repeat || self.running.iter().all(|other| other.key != ticket.key)
+        };
+        if let Some(index) = self.queue.iter().position(is_due) {
+            return Some((self.queue.remove(index)?, false));
+        }
+        let first = (!self.is_line_served).then(|| self.line.pop_front())??;
+        self.is_line_served = true;
+        Some((first, true))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Workers {
+    state: Mutex<State>,
+    has_work: Condvar,
+    has_finished: Condvar,
+}
+
+impl Workers {
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        ticket: Arc<Ticket>,
+        work: Box<dyn Work>,
+    ) -> Result<(), Error> {
+        let mut state = lock(&self.state);
+        if state.is_stopped {
+            return Err(Cause::Closed.into());
+        }
+        // So that no job needs memory to change its place.
+        let jobs = state.queue.len() + MAX_THREADS + 1;
+        if state.queue.try_reserve(1).and(state.line.try_reserve(jobs)).is_err() {
+            return Err(Cause::NoMemoryForRequest.into());
+        }
+        if state.started == 0 {
+            exit::renew_handler();
+            state.threads.push(self.spawn()?);
+            state.started = 1;
+        }
+        state.queue.push_back(Job { ticket, work });
+        drop(state);
+        self.has_work.notify_one();
+        Ok(())
+    }
+
+    fn spawn(self: &Arc<Self>) -> Result<BareThread, Cause> {
+        let workers = self.clone();
+        BareThread::spawn_with_stack(c"pincache-worker", REGISTRAR_STACK, move || workers.run())
+            .map_err(|error| Cause::System("start a thread to register in the background", error))
+    }
+
+    /// A job that has not begun goes on as a prefetch, unless it is a repeat or has found no room.
+    pub(crate) fn abandon(&self, ticket: &Arc<Ticket>, may_be_in_line: impl FnOnce() -> bool) {
+        let mut state = lock(&self.state);
+        ticket.is_abandoned.store(true, Relaxed);
+        let remove = |jobs: &mut VecDeque<Job>| {
+            jobs.remove(jobs.iter().rposition(|job| Arc::ptr_eq(&job.ticket, ticket))?)
+        };
+        let repeat = ticket.is_repeat.then(|| remove(&mut state.queue));
+        let waiting = may_be_in_line().then(|| remove(&mut state.line));
+        drop(state);
+        drop((repeat, waiting));
+        self.has_finished.notify_all();
+    }
+
+    /// Drops the prefetches that have not begun, and waits for the others, unless some request is still
+    /// wanted and will keep the cache from closing anyway.
+    pub(crate) fn end_prefetches(&self) {
+        let mut state = lock(&self.state);
+        if state.tickets().all(Ticket::is_abandoned) {
+            state.closers += 1;
+            while state.tickets().next().is_some_and(Ticket::is_abandoned) {
+                state = self.has_finished.wait(state).unwrap_or_else(PoisonError::into_inner);
+            }
+            state.closers -= 1;
+        }
+    }
+
+    /// The threads end once they have done what is left, which a closed cache refuses at once.
+    pub(crate) fn stop(&self, joins: bool) {
+        lock(&self.state).is_stopped = true;
+        self.has_work.notify_all();
+        // Each thread has listed those that it started by the time it ends.
+        while let Some(thread) = joins.then(|| lock(&self.state).threads.pop()).flatten() {
+            thread.join();
+        }
+    }
+
+    fn run(self: &Arc<Self>) {
+        let mut state = lock(&self.state);
+        loop {
+            state = match state.take() {
+                Some((job, is_from_line)) => self.serve(state, job, is_from_line),
+                None if state.is_stopped => return,
+                None => self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+    }
+
+    fn serve<'a>(
+        self: &'a Arc<Self>,
+        mut state: MutexGuard<'a, State>,
+        Job { ticket, mut work }: Job,
+        is_from_line: bool,
+    ) -> MutexGuard<'a, State> {
+        state.running.push(ticket.clone());
+        // A spare is started here and not by `submit`, since mapping a stack can wait for a long pin.
+        let needs_spare = state.running.len() == state.started && state.started < MAX_THREADS;
+        state.started += usize::from(needs_spare);
+        let has_more = !state.queue.is_empty() || !state.line.is_empty();
+        let skips_prefetch = is_from_line || state.closers > 0;
+        drop(state);
+        let spare = needs_spare.then(|| self.spawn());
+        if has_more {
+            self.has_work.notify_one();
+        }
+
+        if is_from_line {
+            work.await_room();
+        }
+        let is_done = skips_prefetch && ticket.is_abandoned() || work.attempt();
+        let mut state = lock(&self.state);
+        // Under the lock, so that `abandon` either finds the job in the line or is seen here.
+        let mut waker = None;
+        if is_done || ticket.is_abandoned() || state.is_stopped {
+            // Whoever gets the result may close the cache before this job has stopped running.
+            ticket.is_abandoned.store(true, Relaxed);
+            drop(state);
+            waker = work.finish();
+            state = lock(&self.state);
+        } else if is_from_line {
+            state.line.push_front(Job { ticket: ticket.clone(), work });
+        } else {
+            state.line.push_back(Job { ticket: ticket.clone(), work });
+        }
+        state.is_line_served &= !is_from_line;
+        state.running.retain(|other| !Arc::ptr_eq(other, &ticket));
+        match spare {
+            Some(Ok(thread)) => state.threads.push(thread),
+            Some(Err(_)) => state.started -= 1,
+            None => {}
+        }
+        self.has_finished.notify_all();
+
+        // The job no longer counts as running, since its task may close the cache at once.
+        let Some(waker) = waker else { return state };
+        drop(state);
+        let _ = catch_unwind(AssertUnwindSafe(|| exit::call_unless_exiting(waker, Waker::wake)));
+        lock(&self.state)
+    }
+}
