@@ -2,70 +2,29 @@
 //! faults. `make test-system` runs the backend on real verbs.
 #![cfg(feature = "verbs")]
 
-use std::ffi::{CStr, c_char, c_void};
-use std::io::Write;
-use std::process::Command;
+#[path = "verbs/stand_in.rs"]
+mod stand_in;
+mod support;
+
 use std::ptr;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
 
-use libc::{EBUSY, EFAULT, EPERM};
-use libloading::Library;
+use libc::{EBUSY, EFAULT, EOPNOTSUPP, EPERM};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pincache::backend::verbs::{MemoryRegion, Verbs};
+use pincache::backend::verbs::Verbs;
 use pincache::{Access, Cache, ErrorKind, Mode, Monitor, Region};
-
-/// Loaded first, under the real library's soname, so that the backend finds it instead.
-fn stand_in() -> Option<&'static Library> {
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
-    let build = || {
-        if !std::path::Path::new("/usr/include/infiniband/verbs.h").exists() {
-            assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must install libibverbs-dev");
-            // Unlike `eprintln!`, this is not swallowed by the test harness.
-            let notice = b"skipped: infiniband/verbs.h is not installed\n";
-            std::io::stderr().write_all(notice).unwrap();
-            return None;
-        }
-        let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/verbs_stand_in.so");
-        let compiled = Command::new("cc")
-            .args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"])
-            .args(["-Wl,-soname,libibverbs.so.1", "-o", path])
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/verbs_stand_in.c"))
-            .status();
-        assert!(compiled.unwrap().success());
-        // SAFETY: the stand-in has no initialisers.
-        Some(unsafe { Library::new(path) }.unwrap())
-    };
-    LIBRARY.get_or_init(build).as_ref()
-}
-
-fn describe(region: &MemoryRegion) -> String {
-    type Describe = unsafe extern "C" fn(*mut c_void) -> *const c_char;
-    // SAFETY: that is the function's type, the region is live, and the text is copied at once.
-    unsafe {
-        let describe = stand_in().unwrap().get::<Describe>(b"stand_in_describe\0").unwrap();
-        CStr::from_ptr(describe(region.as_ptr())).to_str().unwrap().to_owned()
-    }
-}
-
-/// The stand-in's `struct domain`.
-#[repr(C)]
-#[derive(Default)]
-struct Domain {
-    capacity: AtomicI32,
-    live: AtomicI32,
-    register_errno: AtomicI32,
-    deregister_errno: AtomicI32,
-}
+use stand_in::{Domain, describe, registered_as};
 
 fn cache_with_keys(capacity: i32) -> Option<(Cache<Verbs>, &'static Domain)> {
-    stand_in()?;
-    let domain: &Domain = Box::leak(Box::default());
+    let (verbs, domain) = stand_in::backend()?;
     domain.capacity.store(capacity, SeqCst);
-    // SAFETY: this is a protection domain of the stand-in, and is never freed.
-    let verbs = unsafe { Verbs::new(ptr::from_ref(domain).cast_mut().cast()) }.unwrap();
-    let builder = Cache::builder().monitor(Monitor::External).max_bytes(usize::MAX);
-    Some((builder.build(verbs).unwrap(), domain))
+    Some((cache_of(verbs), domain))
+}
+
+fn cache_of(verbs: Verbs) -> Cache<Verbs> {
+    Cache::builder().monitor(Monitor::External).max_bytes(usize::MAX).build(verbs).unwrap()
 }
 
 /// Separate ranges that are whole pages at any page size. The stand-in never touches them.
@@ -96,8 +55,7 @@ fn range_rights_and_keys_agree_with_the_header() {
         // SAFETY: the stand-in's keys reach no memory.
         let registration = unsafe { cache.register_raw(range(0), access, Mode::Bypass) }.unwrap();
         let region = registration.handle();
-        let (lkey, rkey) = (region.lkey(), region.rkey());
-        assert_eq!(describe(region), format!("0x100000+65536 lkey={lkey} rkey={rkey}{flags}"));
+        assert_eq!(describe(region), format!("0x100000+65536{flags}"));
     }
 }
 
@@ -158,4 +116,57 @@ fn a_null_domain_is_refused() {
     // SAFETY: null is allowed.
     let error = unsafe { Verbs::new(ptr::null_mut()) }.unwrap_err();
     assert_eq!(error.to_string(), "the protection domain is null");
+}
+
+#[test]
+fn the_options_add_their_flags_to_every_registration() {
+    for (on_demand, windows, flags) in [
+        (false, false, ""),
+        (true, false, " ON_DEMAND"),
+        (false, true, " MW_BIND"),
+        (true, true, " MW_BIND ON_DEMAND"),
+    ] {
+        let Some((verbs, _)) = stand_in::backend() else { return };
+        let cache = cache_of(verbs.on_demand_paging(on_demand).memory_windows(windows));
+        for (access, rights) in [(Access::LOCAL_READ, ""), (Access::REMOTE_READ, " REMOTE_READ")] {
+            let text = registered_as(&cache, range(0), access, Mode::Bypass).unwrap();
+            assert_eq!(text, format!("0x100000+65536{rights}{flags}"));
+        }
+    }
+}
+
+#[test]
+fn a_refusal_of_on_demand_paging_is_explained() {
+    let Some((verbs, domain)) = stand_in::backend() else { return };
+    domain.register_errno.store(EOPNOTSUPP, SeqCst);
+    let error = use_range(&cache_of(verbs.on_demand_paging(true)), 0).unwrap_err();
+    assert!(error.to_string().contains("may lack on-demand paging"), "{error}");
+    assert_eq!(error.raw_os_error(), Some(EOPNOTSUPP));
+}
+
+/// When dropped, it reports its name and how many regions the domain still has.
+struct Owner(&'static str, &'static Domain, Sender<(&'static str, i32)>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let _ = self.2.send((self.0, self.1.live.load(SeqCst)));
+    }
+}
+
+#[test]
+fn owners_outlive_the_last_region_and_no_more() {
+    let Some((verbs, domain)) = stand_in::backend() else { return };
+    let (sender, drops) = mpsc::channel();
+    let [first, second] = ["domain", "context"].map(|name| Owner(name, domain, sender.clone()));
+    let cache = cache_of(verbs.owner(first).owner(second));
+    use_range(&cache, 0).unwrap();
+    // SAFETY: the stand-in's keys reach no memory.
+    let held = unsafe { cache.register_raw(range(1), Access::LOCAL_READ, Mode::Cached) }.unwrap();
+
+    drop(cache);
+    assert!(drops.try_recv().is_err(), "dropped under a held registration");
+    drop(held);
+    for name in ["domain", "context"] {
+        assert_eq!(drops.recv_timeout(Duration::from_secs(60)), Ok((name, 0)));
+    }
 }

@@ -51,7 +51,8 @@ const char *stand_in_describe(const struct ibv_mr *mr)
     static _Thread_local char text[256];
     unsigned access = ((const struct region *)mr)->access;
 #define FLAG(name) access & IBV_ACCESS_##name ? " " #name : ""
-    snprintf(text, sizeof text, "%p+%zu lkey=%u rkey=%u%s%s%s%s%s", mr->addr, mr->length, mr->lkey, mr->rkey,
-             FLAG(LOCAL_WRITE), FLAG(REMOTE_WRITE), FLAG(REMOTE_READ), FLAG(REMOTE_ATOMIC), FLAG(RELAXED_ORDERING));
+    snprintf(text, sizeof text, "lkey=%u rkey=%u %p+%zu%s%s%s%s%s%s%s", mr->lkey, mr->rkey, mr->addr, mr->length,
+             FLAG(LOCAL_WRITE), FLAG(REMOTE_WRITE), FLAG(REMOTE_READ), FLAG(REMOTE_ATOMIC), FLAG(RELAXED_ORDERING),
+             FLAG(MW_BIND), FLAG(ON_DEMAND));
     return text;
 }

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
-#[cfg(any(feature = "io-uring", feature = "mlock"))]
+#[cfg(any(feature = "io-uring", feature = "mlock", feature = "verbs"))]
 mod explained;
 #[cfg(feature = "io-uring")]
 pub mod io_uring;

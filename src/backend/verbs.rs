@@ -4,6 +4,7 @@
 //! Soft-RoCE, and not on a network card.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::{fmt, io};
@@ -12,9 +13,13 @@ use libloading::Library;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::{Access, RegisterError, Registrar, Request};
+use super::explained::explained;
+use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
 
-/// Registers memory in a protection domain that the caller owns.
+const IBV_ACCESS_MW_BIND: c_uint = 1 << 4;
+const IBV_ACCESS_ON_DEMAND: c_uint = 1 << 6;
+
+/// Registers memory in a protection domain.
 ///
 /// Rights and [`Access::RELAXED_ORDERING`] become the flags of the same names. Remote write and remote
 /// atomic rights bring local write with them, as verbs demands. Peers address a region by its virtual
@@ -39,10 +44,13 @@ use crate::{Access, RegisterError, Registrar, Request};
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Debug)]
 pub struct Verbs {
     pd: NonNull<c_void>,
     calls: &'static Calls,
+    on_demand_paging: bool,
+    memory_windows: bool,
+    /// Only ever dropped, so no panic can show one half changed.
+    owners: AssertUnwindSafe<Vec<Box<dyn Send + Sync>>>,
 }
 
 // SAFETY: libibverbs allows any thread to use a protection domain, and several at once.
@@ -51,14 +59,15 @@ unsafe impl Send for Verbs {}
 unsafe impl Sync for Verbs {}
 
 impl Verbs {
-    /// Wraps an `ibv_pd *`, which stays the caller's to free.
+    /// Wraps an `ibv_pd *`, which stays the caller's to free, or an [`owner`](Self::owner)'s.
     ///
     /// # Errors
     /// If `pd` is null, or `libibverbs.so.1` of rdma-core 28 or later cannot be loaded.
     ///
     /// # Safety
     /// `pd` must be null or a protection domain from the shared library `libibverbs.so.1`. It must stay
-    /// allocated until the cache has been closed or dropped and every registration released.
+    /// allocated until the cache has been closed or dropped and every registration released. Passing what
+    /// keeps it allocated to [`owner`](Self::owner) sees to that.
     pub unsafe fn new(pd: *mut c_void) -> io::Result<Self> {
         let pd = NonNull::new(pd).ok_or_else(|| {
             io::Error::new(io::ErrorKind::InvalidInput, "the protection domain is null")
@@ -67,7 +76,84 @@ impl Verbs {
             let message = format!("cannot load libibverbs (rdma-core 28 or later): {cause}");
             io::Error::new(io::ErrorKind::NotFound, message)
         })?;
-        Ok(Self { pd, calls })
+        Ok(Self {
+            pd,
+            calls,
+            on_demand_paging: false,
+            memory_windows: false,
+            owners: AssertUnwindSafe(Vec::new()),
+        })
+    }
+
+    /// Keeps `owner` until the cache has been dropped and its last region deregistered, and then drops it
+    /// on whichever thread that happens.
+    ///
+    /// Pass whatever keeps the protection domain allocated, such as an `Arc` of your bindings' type for
+    /// it. Several owners are dropped in the order given.
+    #[must_use]
+    pub fn owner(mut self, owner: impl Send + Sync + 'static) -> Self {
+        self.owners.push(Box::new(owner));
+        self
+    }
+
+    /// Registers all host memory with `IBV_ACCESS_ON_DEMAND`, so that the device faults pages in and
+    /// nothing is pinned. On a device that cannot, registrations fail. Off by default.
+    ///
+    /// Device memory is pinned all the same.
+    #[must_use]
+    pub fn on_demand_paging(mut self, enabled: bool) -> Self {
+        self.on_demand_paging = enabled;
+        self
+    }
+
+    /// Registers all memory with `IBV_ACCESS_MW_BIND`, so that windows can be bound to
+    /// [its `ibv_mr`](MemoryRegion::as_ptr). Off by default.
+    ///
+    /// Hold the registration for as long as a window is bound, since its region cannot be deregistered.
+    #[must_use]
+    pub fn memory_windows(mut self, enabled: bool) -> Self {
+        self.memory_windows = enabled;
+        self
+    }
+
+    fn register_host(&self, region: Region, flags: c_uint) -> Result<MemoryRegion, RegisterError> {
+        if !self.on_demand_paging {
+            return self.reg_mr(region, flags).map_err(classify);
+        }
+        self.reg_mr(region, flags | IBV_ACCESS_ON_DEMAND).map_err(|errno| match errno {
+            Errno::EINVAL | Errno::EOPNOTSUPP => {
+                explained(errno.into(), "the device may lack on-demand paging").into()
+            }
+            _ => classify(errno),
+        })
+    }
+
+    /// Never on demand: that would succeed on any address, and fail only at the first transfer.
+    fn register_device(
+        &self,
+        region: Region,
+        flags: c_uint,
+    ) -> Result<MemoryRegion, RegisterError> {
+        self.reg_mr(region, flags).map_err(classify)
+    }
+
+    fn reg_mr(&self, region: Region, flags: c_uint) -> Result<MemoryRegion, Errno> {
+        let (addr, len) = (region.addr(), region.len());
+        // SAFETY: `new`'s caller keeps the domain allocated. The kernel checks the range.
+        let mr = unsafe {
+            (self.calls.reg_mr)(self.pd.as_ptr(), addr as *mut c_void, len, addr as u64, flags)
+        };
+        NonNull::new(mr).map(MemoryRegion).ok_or_else(Errno::last)
+    }
+}
+
+impl fmt::Debug for Verbs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Verbs")
+            .field("pd", &self.pd)
+            .field("on_demand_paging", &self.on_demand_paging)
+            .field("memory_windows", &self.memory_windows)
+            .finish_non_exhaustive()
     }
 }
 
@@ -75,13 +161,12 @@ impl Registrar for Verbs {
     type Handle = MemoryRegion;
 
     fn register(&self, request: &Request<'_>) -> Result<MemoryRegion, RegisterError> {
-        let (addr, len) = (request.region().addr(), request.region().len());
-        let flags = access_flags(request.access());
-        // SAFETY: `new`'s caller keeps the domain allocated. The kernel checks the range.
-        let mr = unsafe {
-            (self.calls.reg_mr)(self.pd.as_ptr(), addr as *mut c_void, len, addr as u64, flags)
-        };
-        NonNull::new(mr).map(MemoryRegion).ok_or_else(|| classify(Errno::last()))
+        let windows = if self.memory_windows { IBV_ACCESS_MW_BIND } else { 0 };
+        let flags = access_flags(request.access()) | windows;
+        match request.memory() {
+            Memory::Host => self.register_host(request.region(), flags),
+            Memory::Device(_) => self.register_device(request.region(), flags),
+        }
     }
 
     fn deregister(&self, region: MemoryRegion) -> io::Result<()> {
@@ -166,7 +251,6 @@ struct IbvMr {
     rkey: u32,
 }
 
-#[derive(Debug)]
 struct Calls {
     reg_mr: unsafe extern "C" fn(*mut c_void, *mut c_void, usize, u64, c_uint) -> *mut IbvMr,
     dereg_mr: unsafe extern "C" fn(*mut IbvMr) -> c_int,
