@@ -1,18 +1,20 @@
 //! RDMA memory regions, through libibverbs.
 //!
 //! The library is loaded at run time, so nothing is needed to build this module. It has been run on
-//! Soft-RoCE, and not on a network card.
+//! Soft-RoCE, and not on a network card. Only a stand-in library has accepted a dma-buf from it.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::AsRawFd;
 use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::{fmt, io};
+use std::{error, fmt, io};
 
 use libloading::Library;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::DmaBufExporter;
 use super::explained::explained;
 use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
 
@@ -49,7 +51,8 @@ pub struct Verbs {
     calls: &'static Calls,
     on_demand_paging: bool,
     memory_windows: bool,
-    /// Only ever dropped, so no panic can show one half changed.
+    // The assertions keep `Verbs` unwind-safe. A panic in either leaves its own fields as they were.
+    exporter: AssertUnwindSafe<Option<Box<dyn DmaBufExporter>>>,
     owners: AssertUnwindSafe<Vec<Box<dyn Send + Sync>>>,
 }
 
@@ -81,6 +84,7 @@ impl Verbs {
             calls,
             on_demand_paging: false,
             memory_windows: false,
+            exporter: AssertUnwindSafe(None),
             owners: AssertUnwindSafe(Vec::new()),
         })
     }
@@ -93,6 +97,17 @@ impl Verbs {
     #[must_use]
     pub fn owner(mut self, owner: impl Send + Sync + 'static) -> Self {
         self.owners.push(Box::new(owner));
+        self
+    }
+
+    /// Registers [device memory](crate::Builder::device_memory) with `ibv_reg_dmabuf_mr`, on descriptors
+    /// from `exporter`.
+    ///
+    /// Where that fails, or without an exporter, it takes `ibv_reg_mr`, which needs the vendor's
+    /// peer-memory module.
+    #[must_use]
+    pub fn exporter(mut self, exporter: impl DmaBufExporter) -> Self {
+        *self.exporter = Some(Box::new(exporter));
         self
     }
 
@@ -110,6 +125,7 @@ impl Verbs {
     /// [its `ibv_mr`](MemoryRegion::as_ptr). Off by default.
     ///
     /// Hold the registration for as long as a window is bound, since its region cannot be deregistered.
+    /// A dma-buf cannot have windows, so device memory then needs a peer-memory module.
     #[must_use]
     pub fn memory_windows(mut self, enabled: bool) -> Self {
         self.memory_windows = enabled;
@@ -128,13 +144,46 @@ impl Verbs {
         })
     }
 
-    /// Never on demand: that would succeed on any address, and fail only at the first transfer.
+    /// Never on demand: a dma-buf refuses that, and `ibv_reg_mr` would accept any address and leave the
+    /// failure to the first transfer.
     fn register_device(
         &self,
         region: Region,
         flags: c_uint,
     ) -> Result<MemoryRegion, RegisterError> {
-        self.reg_mr(region, flags).map_err(classify)
+        let Some(exporter) = &*self.exporter else {
+            return self.reg_mr(region, flags).map_err(classify);
+        };
+        exporter.prepare(region)?;
+        // Support depends on the library, the kernel, the card, the GPU and the allocation, and each
+        // refuses in its own words. So any failure leads to the other way.
+        self.reg_dmabuf_mr(exporter.as_ref(), region, flags).or_else(|dma_buf| {
+            self.reg_mr(region, flags)
+                .map_err(|errno| BothRefused { dma_buf, peer_memory: classify(errno) }.into())
+        })
+    }
+
+    fn reg_dmabuf_mr(
+        &self,
+        exporter: &dyn DmaBufExporter,
+        region: Region,
+        flags: c_uint,
+    ) -> Result<MemoryRegion, RegisterError> {
+        let unsupported = |why| io::Error::new(io::ErrorKind::Unsupported, why).into();
+        let Some(reg_dmabuf_mr) = self.calls.reg_dmabuf_mr else {
+            return Err(unsupported("libibverbs is older than rdma-core 34"));
+        };
+        if self.memory_windows {
+            return Err(unsupported("verbs allows no memory windows on one"));
+        }
+        // The region takes its own reference to the dma-buf, so the descriptor is closed on return.
+        let (dma_buf, offset) = exporter.export(region)?;
+        let (iova, fd) = (region.addr() as u64, dma_buf.as_raw_fd());
+        // SAFETY: `new`'s caller keeps the domain allocated. The kernel checks the descriptor and range.
+        let mr = unsafe {
+            reg_dmabuf_mr(self.pd.as_ptr(), offset, region.len(), iova, fd, flags as c_int)
+        };
+        NonNull::new(mr).map(MemoryRegion).ok_or_else(|| classify(Errno::last()))
     }
 
     fn reg_mr(&self, region: Region, flags: c_uint) -> Result<MemoryRegion, Errno> {
@@ -153,6 +202,7 @@ impl fmt::Debug for Verbs {
             .field("pd", &self.pd)
             .field("on_demand_paging", &self.on_demand_paging)
             .field("memory_windows", &self.memory_windows)
+            .field("has_exporter", &self.exporter.is_some())
             .finish_non_exhaustive()
     }
 }
@@ -198,6 +248,50 @@ fn classify(errno: Errno) -> RegisterError {
     }
 }
 
+/// Why device memory could be registered in neither way.
+#[derive(Debug)]
+struct BothRefused {
+    dma_buf: RegisterError,
+    peer_memory: RegisterError,
+}
+
+impl BothRefused {
+    /// The refusal that decides whether to evict. Without a peer-memory module `ibv_reg_mr` always gives
+    /// `EFAULT`, which must not hide that the dma-buf only lacked room.
+    fn decisive(&self) -> &RegisterError {
+        match self.dma_buf {
+            RegisterError::Exhausted(_) => &self.dma_buf,
+            RegisterError::Failed(_) => &self.peer_memory,
+        }
+    }
+}
+
+impl fmt::Display for BothRefused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "as a dma-buf: {}; through a peer-memory module: {}",
+            self.dma_buf, self.peer_memory
+        )
+    }
+}
+
+impl error::Error for BothRefused {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        let (RegisterError::Exhausted(error) | RegisterError::Failed(error)) = self.decisive();
+        Some(error)
+    }
+}
+
+impl From<BothRefused> for RegisterError {
+    fn from(both: BothRefused) -> Self {
+        match both.decisive() {
+            Self::Exhausted(error) => Self::Exhausted(io::Error::new(error.kind(), both)),
+            Self::Failed(error) => Self::Failed(io::Error::new(error.kind(), both)),
+        }
+    }
+}
+
 /// The keys of a registered range.
 pub struct MemoryRegion(NonNull<IbvMr>);
 
@@ -219,7 +313,7 @@ impl MemoryRegion {
     }
 
     /// The `ibv_mr *`, for calls that take one. It is valid while the registration is held, and must
-    /// not be deregistered or reregistered.
+    /// not be deregistered or reregistered. For a dma-buf its `addr` is an offset, and not the address.
     pub fn as_ptr(&self) -> *mut c_void {
         self.0.as_ptr().cast()
     }
@@ -251,8 +345,11 @@ struct IbvMr {
     rkey: u32,
 }
 
+type RegDmabufMr = unsafe extern "C" fn(*mut c_void, u64, usize, u64, c_int, c_int) -> *mut IbvMr;
+
 struct Calls {
     reg_mr: unsafe extern "C" fn(*mut c_void, *mut c_void, usize, u64, c_uint) -> *mut IbvMr,
+    reg_dmabuf_mr: Option<RegDmabufMr>,
     dereg_mr: unsafe extern "C" fn(*mut IbvMr) -> c_int,
     _library: Library,
 }
@@ -270,6 +367,7 @@ impl Calls {
                 // The header's `ibv_reg_mr` calls this too for relaxed ordering, which it drops
                 // where the kernel lacks it.
                 reg_mr: *library.get(b"ibv_reg_mr_iova2\0")?,
+                reg_dmabuf_mr: library.get(b"ibv_reg_dmabuf_mr\0").ok().map(|call| *call),
                 dereg_mr: *library.get(b"ibv_dereg_mr\0")?,
                 _library: library,
             }

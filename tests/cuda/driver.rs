@@ -88,3 +88,38 @@ pub fn reserve_around(buffer: Region) {
     // SAFETY: the type is that of stand_in.c.
     unsafe { call!(stand_in_reserve_around(buffer.addr() as u64 => u64)) }
 }
+
+pub fn fail_settings(status: c_int) {
+    // SAFETY: the type is that of stand_in.c.
+    unsafe { call!(stand_in_fail_settings(status => c_int)) }
+}
+
+pub fn fail_exports(status: c_int) {
+    // SAFETY: the type is that of stand_in.c.
+    unsafe { call!(stand_in_fail_exports(status => c_int)) }
+}
+
+pub fn enter(device: c_int) {
+    // SAFETY: the type is that of stand_in.c.
+    unsafe { call!(stand_in_enter(device => c_int)) }
+}
+
+#[derive(Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Contexts {
+    pub on_this_thread: c_int,
+    pub primary_retains: c_int,
+    pub primary_references: c_int,
+}
+
+pub fn contexts() -> Contexts {
+    let mut counts = Contexts::default();
+    // SAFETY: the call writes three ints.
+    unsafe { call!(stand_in_count_contexts(&raw mut counts => *mut Contexts)) };
+    counts
+}
+
+pub fn syncs_memops(buffer: Region) -> bool {
+    // SAFETY: the types are those of stand_in.c.
+    unsafe { call!(stand_in_syncs_memops(buffer.addr() as u64 => u64) -> c_uint) == 1 }
+}

@@ -4,8 +4,14 @@
 #![cfg(feature = "cuda")]
 
 mod driver;
+mod export;
+#[cfg(feature = "verbs")]
+mod gpu_direct;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "verbs")]
+#[path = "../verbs/stand_in.rs"]
+mod verbs;
 
 use std::process::{self, Command};
 use std::{env, fs, io, ptr};

@@ -20,6 +20,7 @@ pub struct Domain {
     pub live: AtomicI32,
     pub register_errno: AtomicI32,
     pub deregister_errno: AtomicI32,
+    pub dma_buf_errno: AtomicI32,
 }
 
 /// Loads it under the real library's soname, so that the backend finds it instead. Only the `defines`
