@@ -8,14 +8,17 @@ trap 'rm -rf "$work"' EXIT
 
 "$examples/custom_registrar" | grep -q '^hits=2 misses=6 .* evictions=2 '
 "$examples/put_get" | grep -q 'holds: *hello, world'
+# With no RDMA device it only says so. The guest's `verbs` suite runs it on Soft-RoCE.
+"$examples/verbs_loopback" >"$work/output"
+grep -Eq '^48 messages arrived intact|^there is no RDMA device' "$work/output"
 
 head -c 3000000 /dev/urandom >"$work/source"
 if "$examples/io_uring_copy" "$work/source" "$work/copy" >"$work/output" 2>&1; then
     cmp "$work/source" "$work/copy"
-    echo "examples: 3 passed, 0 failed"
+    echo "examples: 4 passed, 0 failed"
 elif [ "${CI:-}" != true ] && grep -Eq 'not permitted|not implemented' "$work/output"; then
     echo "skipped: io_uring_copy needs io_uring: $(cat "$work/output")"
-    echo "examples: 2 passed, 0 failed, 1 skipped"
+    echo "examples: 3 passed, 0 failed, 1 skipped"
 else
     cat "$work/output"
     exit 1

@@ -53,6 +53,10 @@ stage_mpi() {
 for suite; do
     case $suite in
     transfers | memlock) stage_executable pincache build --release --package pincache-cli ;;
+    verbs)
+        stage_executable verbs_loopback build --package pincache --features verbs --example verbs_loopback
+        stage_tests verbs --features verbs --test verbs_device
+        ;;
     monitors | copying) stage_tests monitor --test monitor ;;
     io_uring)
         stage_tests io_uring --test backend_io_uring
@@ -64,7 +68,7 @@ for suite; do
         ;;
     mpi) stage_mpi ;;
     *)
-        echo "usage: run.sh [transfers] [memlock] [monitors] [copying] [io_uring] [portable] [mpi]" >&2
+        echo "usage: run.sh [transfers] [verbs] [memlock] [monitors] [copying] [io_uring] [portable] [mpi]" >&2
         exit 2
         ;;
     esac

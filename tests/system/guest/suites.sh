@@ -120,6 +120,27 @@ suite_monitors() {
         control_passes address_reuse::control_with_no_monitor_bytes_are_wrong
 }
 
+# The threshold makes glibc unmap each buffer that the example frees.
+loopback() {
+    exits_with "$1" env MALLOC_MMAP_THRESHOLD_=65536 PINCACHE_MONITOR="$2" "$stage/verbs_loopback" &&
+        grep -q "$3" "$output"
+}
+
+loopback_is_intact() {
+    loopback 0 auto '^48 messages arrived intact' && counters hits -gt 0 invalidations -gt 0
+}
+
+# These tests skip where there is no device, which here is a failure. The guest has no need to check the header.
+device_tests_pass() {
+    tests_pass verbs --skip declarations_match_the_header && ! grep -q 'skipped: ' "$output"
+}
+
+suite_verbs() {
+    check "the loopback example" loopback_is_intact
+    check "control: with no monitor, wrong bytes arrive in it" loopback 1 external '^wrong bytes arrived'
+    check "the verbs backend's options" device_tests_pass
+}
+
 # For a kernel that is there because it copies pinned pages.
 suite_copying() {
     check "control: mprotect leaves a stale key" control_passes old_kernels::control_with_no_monitor_mprotect
