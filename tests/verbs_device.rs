@@ -12,6 +12,7 @@ use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, thread};
 
 use ibv::*;
@@ -88,16 +89,21 @@ fn on_demand_paging_works_or_says_why_not() {
 }
 
 /// Host memory that passes for a device's. Its exports are no dma-bufs, so any kernel refuses them.
-struct Pretender(Region);
+struct Pretender {
+    memory: Region,
+    exports: AtomicUsize,
+}
 
 impl DeviceMemory for Pretender {
     fn allocation_at(&self, addr: usize) -> io::Result<Option<Allocation>> {
-        Ok((self.0.addr()..self.0.end()).contains(&addr).then(|| Allocation::new(self.0, 1, 0)))
+        let is_inside = (self.memory.addr()..self.memory.end()).contains(&addr);
+        Ok(is_inside.then(|| Allocation::new(self.memory, 1, 0)))
     }
 }
 
 impl DmaBufExporter for Pretender {
     fn export(&self, region: Region) -> io::Result<(OwnedFd, u64)> {
+        self.exports.fetch_add(1, SeqCst);
         Ok((fs::File::open("/dev/null")?.into(), (region.addr() % page_size()) as u64))
     }
 }
@@ -106,10 +112,13 @@ impl DmaBufExporter for Pretender {
 fn a_refused_dma_buf_falls_back_on_a_key_that_works() {
     let Some((domain, verbs)) = open() else { return };
     let mut buffer = unequal_halves();
-    let device = Arc::new(Pretender(Region::of(&buffer)));
-    let cache =
-        Cache::builder().device_memory(device.clone()).build(verbs.exporter(device)).unwrap();
+    let device = Arc::new(Pretender { memory: Region::of(&buffer), exports: 0.into() });
+    let cache = Cache::builder()
+        .device_memory(device.clone())
+        .build(verbs.exporter(device.clone()))
+        .unwrap();
     let mut held = cache.register_mut(&mut buffer, Access::LOCAL_WRITE).unwrap();
+    assert_eq!(device.exports.load(SeqCst), 1);
     let lkey = held.registration().handle().lkey();
     check_key(domain, &mut held, lkey);
 }

@@ -89,6 +89,7 @@ pub fn reserve_around(buffer: Region) {
     unsafe { call!(stand_in_reserve_around(buffer.addr() as u64 => u64)) }
 }
 
+#[cfg(feature = "verbs")]
 pub fn fail_settings(status: c_int) {
     // SAFETY: the type is that of stand_in.c.
     unsafe { call!(stand_in_fail_settings(status => c_int)) }
