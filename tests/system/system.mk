@@ -9,7 +9,7 @@ test-system:
 	$(MAKE) --no-print-directory test-system-guest
 	$(MAKE) --no-print-directory test-system-host
 
-# SUITES picks among: transfers memlock monitors mpi
+# SUITES picks among: transfers memlock monitors verbs mpi
 test-system-guest:
 	tests/system/guest/run.sh $(SUITES)
 
