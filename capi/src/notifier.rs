@@ -12,7 +12,7 @@ use crate::boundary::{Failure, allocating, uncancelled};
 struct Signal(Mutex<Option<c_int>>);
 
 impl Signal {
-    fn take(&self, then: impl FnOnce(c_int)) {
+    fn take(&self, then: impl FnMut(c_int)) {
         // The lock lasts until `then` has returned.
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(then);
     }
