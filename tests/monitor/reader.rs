@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pincache::Cache;
+use pincache::{Cache, Region};
 
 use crate::operations::Route;
 use crate::support::rungs::{
@@ -156,5 +156,19 @@ fn its_watches_end_with_it_although_a_child_has_the_descriptor() {
             libc::kill(child as _, libc::SIGKILL);
             assert!(ended);
         }
+    });
+}
+
+/// Alignment, or a prefetch of a freed buffer, can ask for any page of the process.
+#[test]
+fn a_request_for_the_page_that_wakes_the_reader_does_not_keep_it_from_ending() {
+    on_rungs(&WITH_USERFAULTFD, |stage| {
+        let cache = stage.build(Cache::builder(), Backend::counting());
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let is_read_only = |line: &&str| line.contains(" r--p ") && line.trim_end().ends_with(" 0");
+        let starts = maps.lines().filter(is_read_only).map(|line| line.split('-').next().unwrap());
+        let page_at = |start| Region::new(usize::from_str_radix(start, 16).unwrap(), 1);
+        assert!(starts.map(|start| cache.use_once(page_at(start))).count() > 0);
+        cache.finish();
     });
 }

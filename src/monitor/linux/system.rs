@@ -64,6 +64,10 @@ impl Kernel for Linux {
     }
 
     fn watch(&self, pages: Region) -> Result<(), Refusal> {
+        // Ending this watch would end the bell's own, and the reader could never be woken.
+        if pages.overlaps(self.userfaultfd.bell()) {
+            return Err(Refusal::Other);
+        }
         match self.userfaultfd.watch(pages) {
             Ok(_) => Ok(()),
             Err(libc::EINVAL | libc::EPERM) => Err(Refusal::Kind),
