@@ -60,7 +60,12 @@ impl World {
 
     /// As [`Self::plain`], with real monitors on the modelled kernel.
     pub fn on(rung: Rung) -> Self {
-        Self::new(Self::builder(), u32::MAX, rung)
+        Self::on_with(rung, |cache| cache)
+    }
+
+    /// As [`Self::on`], with other settings.
+    pub fn on_with(rung: Rung, settings: impl FnOnce(Builder) -> Builder) -> Self {
+        Self::new(settings(Self::builder()), u32::MAX, rung)
     }
 
     fn new(builder: Builder, keys: u32, rung: Rung) -> Self {
@@ -84,16 +89,25 @@ impl World {
 
     /// A second cache with the same budget and device.
     pub fn sibling(&self) -> Self {
-        self.sibling_on(self.device.clone())
+        self.sibling_on(Self::builder(), self.device.clone())
     }
 
     /// A second cache with the same budget.
     pub fn sibling_on_its_own_device(&self) -> Self {
-        self.sibling_on(Arc::new(Device::new(self.memory.clone(), u32::MAX)))
+        self.sibling_on(Self::builder(), self.new_device())
     }
 
-    fn sibling_on(&self, device: Arc<Device>) -> Self {
-        let builder = Self::builder().budget(&self.cache.budget());
+    /// The same, and it uses the budget's reaper.
+    pub fn sibling_with_the_reaper(&self) -> Self {
+        self.sibling_on(Self::builder().reaper(true).flush_before_fork(false), self.new_device())
+    }
+
+    fn new_device(&self) -> Arc<Device> {
+        Arc::new(Device::new(self.memory.clone(), u32::MAX))
+    }
+
+    fn sibling_on(&self, builder: Builder, device: Arc<Device>) -> Self {
+        let builder = builder.budget(&self.cache.budget());
         let cache = match self.observer {
             Some(observer) => model::build(builder, device.clone(), observer, self.cache.rung()),
             None => builder.build(device.clone()).unwrap(),

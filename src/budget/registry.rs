@@ -283,6 +283,16 @@ impl Registry {
             .contains(&self.keys.min(self.limits.soft.regions))
     }
 
+    /// Leaked keys take no place in the cache, or a few would end all caching.
+    #[inline]
+    pub(super) fn soft_limit(&self) -> Amount {
+        let Limits { soft, hard, .. } = self.limits;
+        Amount {
+            regions: soft.regions.saturating_add(self.leaked.regions).min(hard.regions),
+            ..soft
+        }
+    }
+
     /// What is pinned once the listed entries have gone.
     pub(super) fn staying(&self) -> Amount {
         let mut staying = self.pinned;

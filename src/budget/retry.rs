@@ -11,6 +11,9 @@ use crate::error::Shortage;
 /// lock*, which stops new misses until it is done.
 const ROUNDS_BEFORE_STARVING: u32 = crate::sync::size(8, 1) as u32;
 
+/// It is read anew after each deregistration, since one that fails can change it.
+type Limit = fn(&Registry) -> Amount;
+
 /// One request's attempts to get room.
 #[derive(Default)]
 pub(crate) struct RetryState {
@@ -41,11 +44,7 @@ impl BudgetGuard<'_> {
         cost: Amount,
         retry: &mut RetryState,
     ) -> bool {
-        let Registry { limits, leaked, .. } = &self.state().registry;
-        // Leaked keys take no place in the cache, or a few would end all caching.
-        let regions = limits.soft.regions.saturating_add(leaked.regions).min(limits.hard.regions);
-        let soft = Amount { regions, ..limits.soft };
-        self.charge(cost, soft, retry)
+        self.charge(cost, Registry::soft_limit, retry)
     }
 
     pub(crate) fn charge_within_hard_limits(
@@ -54,7 +53,7 @@ impl BudgetGuard<'_> {
         retry: &mut RetryState,
     ) -> Result<(), Shortage> {
         let hard = self.state().registry.limits.hard;
-        if self.charge(cost, hard, retry) {
+        if self.charge(cost, |registry| registry.limits.hard, retry) {
             Ok(())
         } else if cost.bytes > hard.bytes.saturating_sub(self.state().registry.pinned.bytes) {
             Err(Shortage::Limit("hard_max_bytes", hard.bytes))
@@ -65,9 +64,8 @@ impl BudgetGuard<'_> {
 
     /// Evicts until `cost` fits under `limit`, and adds it to what is pinned.
     #[inline]
-    fn charge(&mut self, cost: Amount, limit: Amount, retry: &mut RetryState) -> bool {
-        let fits =
-            cost.fits(self.state().registry.pinned, limit) || self.make_room(cost, limit, retry);
+    fn charge(&mut self, cost: Amount, limit: Limit, retry: &mut RetryState) -> bool {
+        let fits = self.has_room(cost, limit) || self.make_room(cost, limit, retry);
         if fits {
             let registry = &mut self.state().registry;
             registry.pinned += cost;
@@ -76,14 +74,22 @@ impl BudgetGuard<'_> {
         fits
     }
 
-    fn make_room(&mut self, cost: Amount, limit: Amount, retry: &mut RetryState) -> bool {
+    #[inline]
+    fn has_room(&mut self, cost: Amount, limit: Limit) -> bool {
+        let registry = &self.state().registry;
+        cost.fits(registry.pinned, limit(registry))
+    }
+
+    fn make_room(&mut self, cost: Amount, limit: Limit, retry: &mut RetryState) -> bool {
         // What could never fit evicts nothing.
-        if !cost.fits(self.state().registry.leaked, limit) {
+        let registry = &self.state().registry;
+        if !cost.fits(registry.leaked, limit(registry)) {
             return false;
         }
-        while !cost.fits(self.state().registry.pinned, limit) {
+        while !self.has_room(cost, limit) {
             let mut charges = self.state().registry.charges;
-            while let Some(pool) = cost.lacks(self.state().registry.staying(), limit)
+            while let Some(pool) =
+                cost.lacks(self.state().registry.staying(), limit(&self.state().registry))
                 && self.step_towards_room(pool)
             {
                 // Other requests have taken room during a pause.
@@ -93,7 +99,7 @@ impl BudgetGuard<'_> {
                 }
             }
             // A pause may have deregistered enough already.
-            if !cost.fits(self.state().registry.pinned, limit) && !self.let_room_come_free(retry) {
+            if !self.has_room(cost, limit) && !self.let_room_come_free(retry) {
                 return false;
             }
         }

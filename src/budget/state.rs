@@ -11,7 +11,7 @@ use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered}
 use crate::error::Cause;
 use crate::monitor::Subscription;
 use crate::store::{Arbiter, Fittings, Store};
-use crate::tree::{View, Writer};
+use crate::tree::{Drained, View, Writer};
 use crate::{Error, Region};
 
 /// A push that is running takes nanoseconds, so one that outlasts this many looks has been preempted.
@@ -200,6 +200,11 @@ impl BudgetState {
     /// If true, each invalidation has either ended or will see all that has been published.
     pub(crate) fn has_no_readers(&self, store: &Store) -> bool {
         member(&self.members, store).is_none_or(|member| member.writer.has_no_readers())
+    }
+
+    /// The same for what was published before `drained` was made.
+    pub(crate) fn has_no_old_readers(&mut self, store: &Store, drained: &mut Drained) -> bool {
+        member_mut(&mut self.members, store).is_none_or(|it| it.writer.has_no_old_readers(drained))
     }
 
     /// Looks at the store's GC stack, and tells whether any dead entry waits to be collected.

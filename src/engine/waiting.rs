@@ -10,13 +10,14 @@ use crate::entry::{Descriptor, Reference, thread_id};
 use crate::error::Cause;
 use crate::store::hold::Hold;
 use crate::sync::{nap, size};
+use crate::tree::Drained;
 use crate::{Error, Mode, Options, Region};
 
 /// Not every way in which room comes free is announced: another budget may give back a device's keys.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
-/// How many naps a request takes for invalidations to end, before it does without caching.
-const NAPS_FOR_READERS: usize = size(50, 1);
+/// How many naps a request takes for invalidations to end, before it does without caching: about 0.15 s.
+const NAPS_FOR_READERS: usize = size(2000, 1);
 
 /// An error, with the budget in which to wait for room if that is what the request wants now.
 pub(crate) type Failure = (Error, Option<Arc<BudgetShared>>);
@@ -82,8 +83,13 @@ impl Engine {
     /// entry too.
     #[cold]
     pub(super) fn has_seen_nothing(&self, budget: &mut BudgetGuard<'_>, witness: &Witness) -> bool {
+        let mut drained = Drained::default();
         let is_settled = (0..NAPS_FOR_READERS).any(|_| {
-            budget.state().has_no_readers(&self.store) || budget.unlocked(|| (nap(), false).1)
+            let have_left = budget.state().has_no_old_readers(&self.store, &mut drained);
+            if !have_left {
+                budget.unlocked(nap);
+            }
+            have_left
         });
         is_settled && witness.is_valid()
     }

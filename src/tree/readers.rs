@@ -33,6 +33,11 @@ pub(super) enum GracePeriod {
     Pending,
 }
 
+/// Which of the two counts have been seen empty since some moment. Once both have, all readers of that
+/// moment have left.
+#[derive(Default)]
+pub(crate) struct Drained([bool; 2]);
+
 impl Readers {
     pub(super) fn new() -> Self {
         Self { counts: AtomicU64::new(0), current: Counter::default() }
@@ -52,6 +57,13 @@ impl Readers {
 
     pub(super) fn are_absent(&self) -> bool {
         self.observe() == 0
+    }
+
+    pub(super) fn have_drained(&self, Drained(drained): &mut Drained) -> bool {
+        let counts = self.observe();
+        drained[0] |= counts as u32 == 0;
+        drained[1] |= counts >> COUNT_BITS == 0;
+        *drained == [true; 2]
     }
 
     /// For the writer.

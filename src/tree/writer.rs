@@ -7,7 +7,7 @@ use super::gc::Backlog;
 use super::item::{Batch, Candidate, ItemPtr, ItemRef, Payload};
 use super::limbo::Unlinked;
 use super::radix::{Arenas, DEPTH, Node, NodePtr, Tree, class_of, shift_of};
-use super::readers::GracePeriod;
+use super::readers::{Drained, GracePeriod};
 use super::slabs::Slabs;
 use super::view::View;
 use crate::Region;
@@ -71,6 +71,16 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
     /// If true, each reader has either left or will see all that has been inserted.
     pub(crate) fn has_no_readers(&self) -> bool {
         self.tree().readers.are_absent()
+    }
+
+    /// As [`Self::has_no_readers`], for what was inserted before `drained` was made. Asked again and
+    /// again, it comes true even if readers never cease.
+    pub(crate) fn has_no_old_readers(&mut self, drained: &mut Drained) -> bool {
+        let have_left = self.tree().readers.have_drained(drained);
+        if !have_left {
+            self.pass_grace_period();
+        }
+        have_left
     }
 
     /// The item that [`Self::pop_garbage`] would give, after a look at the GC stack.

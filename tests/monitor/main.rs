@@ -29,6 +29,7 @@ mod stand_in_peer;
 mod ucx;
 mod unhooked_memory;
 mod uprobes;
+mod vouching;
 mod watch_extent;
 
 use std::ffi::CStr;

@@ -281,3 +281,49 @@ fn freed_allocations_are_deregistered_with_no_further_request() {
         cache.finish();
     }
 }
+
+#[test]
+fn host_and_device_bytes_each_evict_their_own_kind() {
+    let (device, host) = (SimulatedDevice::new(), Mapping::for_buffers(2));
+    let cache = device.cache(unlimited().max_bytes(pages(1)).max_device_bytes(2 * MIB));
+    let allocations = [0, 1, 2].map(|index| device.allocate(2 * index * MIB, MIB));
+    let on_host = cache.use_once(host.buffer(0));
+    let keys = allocations.map(|allocation| cache.use_once(part(allocation, 0)));
+    let live = || cache.ledger().live().iter().map(|record| record.serial).collect::<Vec<_>>();
+    assert_eq!(live(), [on_host, keys[1], keys[2]]);
+    let next = cache.use_once(host.buffer(1));
+    assert_eq!(live(), [keys[1], keys[2], next]);
+
+    let too_large = device.allocate(8 * MIB, 3 * MIB);
+    assert_eq!(cache.hold(part(too_large, 0)).region(), part(too_large, 0));
+}
+
+#[test]
+fn constraints_shape_device_registrations_too() {
+    let device = SimulatedDevice::new();
+    let unit = 64 << 10;
+    let offset = device.aperture.all().addr().next_multiple_of(unit) - device.aperture.all().addr();
+    let allocation = device.allocate(offset + 512, MIB);
+    let first_block = Region::new(allocation.addr() - 512, unit);
+
+    let aligning = device.cache(unlimited().alignment(unit));
+    assert_eq!(
+        aligning.hold(part(allocation, 0)).region(),
+        Region::new(first_block.addr(), MIB + unit)
+    );
+    assert_eq!(
+        aligning.acquire(part(allocation, 8), READ.exact()).unwrap().region(),
+        part(allocation, 8)
+    );
+
+    let short =
+        device.cache(unlimited().alignment(unit).max_registration(MIB).allow_overlaps(false));
+    let held = short.hold(part(allocation, 0));
+    assert_eq!(held.region(), first_block);
+    assert_eq!(short.begin(part(allocation, 4096), READ).wait().unwrap().region(), first_block);
+    assert_eq!(
+        short.begin(part(allocation, unit), READ).wait().unwrap().region().addr(),
+        first_block.end()
+    );
+    short.warm(part(allocation, unit));
+}

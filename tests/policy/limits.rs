@@ -164,3 +164,42 @@ fn an_error_tells_full_for_now_from_can_never_fit() {
     let keyless = crate::unlimited().build(Backend::counting().with_keys(0)).unwrap();
     assert!(!keyless.try_hold(memory.all()).unwrap_err().is_transient());
 }
+
+#[test]
+fn a_large_message_is_not_cached_and_pushes_nothing_out() {
+    let cache = counting(unlimited().max_bytes(pages(4)).max_entry_bytes(pages(2)));
+    let (small, large) = (Mapping::for_buffers(4), Mapping::new(4));
+    let first = cache.use_once(small.buffer(0));
+    let held = cache.hold(large.all());
+    assert_eq!(cache.use_once(large.span(1, 1)), held.handle().serial, "it is shared while held");
+    (1..4).for_each(|index| _ = cache.warm(small.buffer(index)));
+    drop(held);
+    assert_eq!((cache.use_once(small.buffer(0)), cache.ledger().live_count()), (first, 4));
+
+    cache.use_once(large.span(0, 2));
+    assert_eq!(
+        cache.hold(large.span(1, 2)).region(),
+        large.span(1, 2),
+        "a merge would be too large"
+    );
+}
+
+#[test]
+fn a_pin_that_failed_to_deregister_counts_until_its_cache_has_gone() {
+    let backend = Backend::counting().on_deregister(|| crate::os_error(libc::EEXIST));
+    let (leaky, memory) =
+        (unlimited().hard_max_bytes(pages(4)).build(backend).unwrap(), Mapping::new(16));
+    let sibling = counting(crate::quiet().budget(&leaky.budget()));
+    leaky.use_once(memory.span(0, 3));
+    leaky.flush();
+    assert_eq!(leaky.stats().leaked_bytes, pages(3) as u64);
+    let idle = sibling.use_once(memory.span(4, 1));
+    let error = expect_error(
+        sibling.try_hold(memory.span(8, 2)),
+        ErrorKind::Exhausted,
+        &["failed to deregister 1"],
+    );
+    assert!(!error.is_transient() && sibling.ledger().is_live(idle));
+    drop(leaky);
+    sibling.use_once(memory.span(8, 4));
+}

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use pincache::{Access, Builder, ErrorKind, Mode, Region};
+use pincache::{Access, Builder, EntryStatus, Error, ErrorKind, Mode, Options, Pieces, Region};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -12,13 +12,15 @@ use crate::support::*;
 use crate::{covers, quiet};
 
 const PAGES: usize = 48;
+const ALIGNMENT: usize = 4;
 const REMOTE_RIGHTS: [Access; 2] = [Access::REMOTE_READ, Access::REMOTE_WRITE];
 
 #[derive(Clone, Debug)]
 enum Step {
-    Request { pages: Range<usize>, access: Access, mode: Mode, keep: bool },
+    Request { pages: Range<usize>, access: Access, mode: Mode, way: Way, keep: bool },
     Find(Range<usize>, Access),
     Release(prop::sample::Index),
+    ReleaseLater(prop::sample::Index),
     Clone(prop::sample::Index),
     Revoke(prop::sample::Index),
     Replace(Range<usize>),
@@ -27,8 +29,26 @@ enum Step {
     Collect,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Plain,
+    Exact,
+    Background,
+    InPieces,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Constraint {
+    None,
+    MaxPages(usize),
+    MaxEntryPages(usize),
+    NoOverlaps,
+    Alignment,
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Settings {
+    constraint: Constraint,
     merge: bool,
     leave_pinned: bool,
     limit: Limit,
@@ -61,11 +81,17 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     };
     let mode =
         prop_oneof![10 => Just(Mode::Cached), 1 => Just(Mode::Bypass), 1 => Just(Mode::Persistent)];
-    let request = (span(), access(), mode, prop::bool::weighted(0.25));
+    let way = prop_oneof![
+        12 => Just(Way::Plain),
+        1 => prop_oneof![Just(Way::Exact), Just(Way::Background)],
+        2 => Just(Way::InPieces),
+    ];
+    let request = (span(), access(), mode, way, prop::bool::weighted(0.25));
     let step = prop_oneof![
-        24 => request.prop_map(|(pages, access, mode, keep)| Step::Request { pages, access, mode, keep }),
+        24 => request.prop_map(|(pages, access, mode, way, keep)| Step::Request { pages, access, mode, way, keep }),
         4 => (span(), access()).prop_map(|(pages, access)| Step::Find(pages, access)),
         6 => any::<prop::sample::Index>().prop_map(Step::Release),
+        2 => any::<prop::sample::Index>().prop_map(Step::ReleaseLater),
         2 => any::<prop::sample::Index>().prop_map(Step::Clone),
         1 => any::<prop::sample::Index>().prop_map(Step::Revoke),
         4 => span().prop_map(Step::Replace),
@@ -84,14 +110,37 @@ fn settings() -> impl Strategy<Value = Settings> {
         1 => (1..40_usize).prop_map(Limit::HardPages),
         1 => (1..12_usize).prop_map(Limit::BackendKeys),
     ];
-    (prop::bool::weighted(0.8), prop::bool::weighted(0.9), limit)
-        .prop_map(|(merge, leave_pinned, limit)| Settings { merge, leave_pinned, limit })
+    let constraint = prop_oneof![
+        5 => Just(Constraint::None),
+        1 => (1..12_usize).prop_map(Constraint::MaxPages),
+        1 => (1..12_usize).prop_map(Constraint::MaxEntryPages),
+        1 => Just(Constraint::NoOverlaps),
+        1 => Just(Constraint::Alignment),
+    ];
+    (constraint, prop::bool::weighted(0.8), prop::bool::weighted(0.9), limit).prop_map(
+        |(constraint, merge, leave_pinned, limit)| Settings {
+            constraint,
+            merge,
+            leave_pinned,
+            limit,
+        },
+    )
 }
 
 impl Settings {
     fn apply(self, builder: Builder) -> (Builder, Backend) {
         let builder = builder.reaper(false).merge(self.merge).leave_pinned(self.leave_pinned);
-        let backend = Backend::counting();
+        let (builder, backend) = match self.constraint {
+            Constraint::None => (builder, Backend::counting()),
+            Constraint::MaxPages(count) => {
+                (builder.max_registration(pages(count)), Backend::counting())
+            }
+            Constraint::MaxEntryPages(count) => {
+                (builder.max_entry_bytes(pages(count)), Backend::counting())
+            }
+            Constraint::NoOverlaps => (builder, Backend::counting().refusing_overlaps()),
+            Constraint::Alignment => (builder.alignment(pages(ALIGNMENT)), Backend::counting()),
+        };
         match self.limit {
             Limit::None => (builder, backend),
             Limit::Regions(count) => (builder.max_regions(count), backend),
@@ -112,6 +161,8 @@ struct Model {
     held: Vec<Held>,
     /// Keys that no request may get any more: stale, revoked or made for a bypass.
     forbidden: HashSet<u64>,
+    /// Keys with a range of theirs that is stale. A key with padding may go on serving the rest.
+    stale_parts: Vec<(u64, Region)>,
     /// Those that are stale or revoked.
     lost: HashSet<u64>,
     /// Those of a bypass, if there are no hooks.
@@ -137,9 +188,10 @@ impl Model {
             ledger: cache.ledger(),
             cache,
             settings,
-            memory: Mapping::new(PAGES),
+            memory: Mapping::aligned(PAGES.next_power_of_two()),
             held: Vec::new(),
             forbidden: HashSet::new(),
+            stale_parts: Vec::new(),
             lost: HashSet::new(),
             unwatched: HashSet::new(),
             requested: [Access::LOCAL_READ; PAGES],
@@ -155,10 +207,13 @@ impl Model {
 
     fn take(&mut self, step: Step) {
         match step {
-            Step::Request { pages, access, mode, keep } => {
-                self.requested[pages.clone()].iter_mut().for_each(|rights| *rights |= access);
-                let held = self.request(self.region(pages), access, mode);
-                self.held.extend(held.filter(|_| keep));
+            Step::Request { pages, access, mode, way, keep } => {
+                let unit =
+                    if self.settings.constraint == Constraint::Alignment { ALIGNMENT } else { 1 };
+                let exposed = pages.start / unit * unit..pages.end.next_multiple_of(unit);
+                self.requested[exposed].iter_mut().for_each(|rights| *rights |= access);
+                let held = self.request(self.region(pages), access, mode, way);
+                self.held.extend(held.into_iter().filter(|_| keep));
             }
             Step::Find(pages, access) => {
                 let (region, calls) = (self.region(pages), self.ledger.calls());
@@ -168,9 +223,15 @@ impl Model {
                 }
                 assert_eq!(self.ledger.calls(), calls);
             }
-            Step::Release(_) | Step::Clone(_) | Step::Revoke(_) if self.held.is_empty() => {}
+            Step::Release(_) | Step::ReleaseLater(_) | Step::Clone(_) | Step::Revoke(_)
+                if self.held.is_empty() => {}
             Step::Clone(index) => self.held.push(index.get(&self.held).clone()),
             Step::Release(index) => drop(self.held.swap_remove(index.index(self.held.len()))),
+            Step::ReleaseLater(index) => {
+                let live = self.ledger.live_count();
+                self.held.swap_remove(index.index(self.held.len())).release_later();
+                assert_eq!(self.ledger.live_count(), live);
+            }
             Step::Revoke(index) => {
                 let held = self.held.swap_remove(index.index(self.held.len()));
                 self.forbid(held.handle().serial, held.region());
@@ -190,34 +251,75 @@ impl Model {
         }
     }
 
-    fn request(&mut self, region: Region, access: Access, mode: Mode) -> Option<Held> {
+    fn request(&mut self, region: Region, access: Access, mode: Mode, way: Way) -> Vec<Held> {
         let newest = self.ledger.books().registrations;
-        let held = match self.cache.request(region, access, mode) {
-            Ok(held) => held,
-            Err(error) => {
-                assert_eq!(error.kind(), ErrorKind::Exhausted, "{error}");
-                self.check_refusal(region);
-                return None;
-            }
+        // SAFETY: no peer ever learns a key.
+        let options = unsafe { Options::new(access).mode(mode).allow_remote() };
+        let whole = |held| vec![(region, held)];
+        let result = match way {
+            Way::Plain => self.cache.acquire(region, options).map(whole),
+            Way::Exact => self.cache.acquire(region, options.exact()).map(whole),
+            Way::Background => self.cache.begin(region, options).wait().map(whole),
+            Way::InPieces => Pieces::acquire([(&self.cache, region)], options).map(|pieces| {
+                pieces
+                    .into_iter()
+                    .map(|piece| (piece.region(), piece.into_registration()))
+                    .collect()
+            }),
         };
-        self.check_answer(&held, region, access);
+        let pieces =
+            result.map_err(|error| self.check_refusal(&error, region, way)).unwrap_or_default();
+        let mut next = region.addr();
+        for (piece, held) in &pieces {
+            assert_eq!(std::mem::replace(&mut next, piece.end()), piece.addr());
+            assert!(way != Way::Exact || (held.region(), held.access()) == (region, access));
+            self.check_answer(held, *piece, access);
+            self.check_shape(held, *piece, (access, mode, way), newest);
+        }
+        assert!(pieces.is_empty() || next == region.end());
+        pieces.into_iter().map(|(_, held)| held).collect()
+    }
+
+    /// `newest` is the last key from before the request.
+    fn check_shape(
+        &mut self,
+        held: &Held,
+        region: Region,
+        (access, mode, way): (Access, Mode, Way),
+        newest: u64,
+    ) {
+        let constraint = self.settings.constraint;
+        let padding =
+            if constraint == Constraint::Alignment { 2 * pages(ALIGNMENT - 1) } else { 0 };
+        let is_tight = held.region().len() <= region.len() + padding;
         let is_new = held.handle().serial > newest;
         let may_coalesce = self.ledger.books().peak_keys >= 8
             && matches!(
                 self.settings.limit,
                 Limit::Regions(_) | Limit::HardRegions(_) | Limit::BackendKeys(_)
             );
-        assert!(!is_new || may_coalesce || held.region().len() <= 4 * region.len());
-        assert!(!is_new || self.settings.merge || held.region() == region);
+        assert!(!is_new || may_coalesce || held.region().len() <= 4 * region.len() + padding);
+        assert!(!is_new || self.settings.merge || is_tight);
         match mode {
             Mode::Cached => {
-                assert!(!is_new || !self.is_promised(region, access), "a needless miss");
-                if is_new && self.settings.leave_pinned && self.settings.limit == Limit::None {
+                assert!(
+                    !is_new || way == Way::Exact || !self.is_promised(region, access),
+                    "a needless miss"
+                );
+                let stays = match constraint {
+                    Constraint::MaxEntryPages(count) => region.len() <= pages(count),
+                    other => other != Constraint::NoOverlaps,
+                };
+                if is_new
+                    && stays
+                    && self.settings.leave_pinned
+                    && self.settings.limit == Limit::None
+                {
                     self.promised.push((region, access));
                 }
             }
             Mode::Bypass => {
-                assert!(is_new && held.region() == region && held.access() == access);
+                assert!(is_new && is_tight && held.access() == access);
                 self.forbidden.insert(held.handle().serial);
                 if self.cache.rung() == pincache::Rung::Userfaultfd {
                     self.unwatched.insert(held.handle().serial);
@@ -225,13 +327,17 @@ impl Model {
             }
             _ => assert!(is_new),
         }
-        Some(held)
     }
 
     fn replace(&mut self, region: Region) {
         for record in self.ledger.live().into_iter().filter(|record| overlap(record.region, region))
         {
-            self.forbid(record.serial, record.region);
+            if self.settings.constraint == Constraint::Alignment {
+                self.stale_parts.push((record.serial, region));
+                self.promised.retain(|&(promised, _)| !overlap(record.region, promised));
+            } else {
+                self.forbid(record.serial, record.region);
+            }
         }
         match self.cache.rung() {
             pincache::Rung::External => self.cache.invalidate(region),
@@ -258,6 +364,9 @@ impl Model {
     fn check_answer(&self, held: &Held, region: Region, access: Access) {
         let serial = held.handle().serial;
         assert!(!self.forbidden.contains(&serial), "key {serial} is stale, revoked or private");
+        assert!(
+            !self.stale_parts.iter().any(|&(key, part)| key == serial && overlap(part, region))
+        );
         let record = self
             .ledger
             .live()
@@ -269,11 +378,25 @@ impl Model {
     }
 
     /// A refusal is right only if the held keys alone leave no room.
-    fn check_refusal(&self, region: Region) {
+    fn check_refusal(&self, error: &Error, region: Region, way: Way) {
+        let longest = match self.settings.constraint {
+            Constraint::MaxPages(count) => pages(count),
+            _ => usize::MAX,
+        };
+        if region.len() > longest && way != Way::InPieces {
+            return assert_eq!(error.kind(), ErrorKind::TooLarge);
+        }
+        assert_eq!(error.kind(), ErrorKind::Exhausted, "{error}");
         let live = self.ledger.live().into_iter();
         let held: Vec<_> = live.filter(|record| self.is_held(record.serial)).collect();
         let held_bytes: usize = held.iter().map(|record| record.region.len()).sum();
+        // A list's own pieces take room too, and each may be a hit on something larger.
+        let may_be_cut = way == Way::InPieces
+            && (region.len() > longest || self.settings.constraint == Constraint::NoOverlaps);
+        let is_blocked = held.iter().any(|record| overlap(record.region, region));
         match self.settings.limit {
+            _ if is_blocked && self.settings.constraint == Constraint::NoOverlaps => {}
+            Limit::HardRegions(_) | Limit::BackendKeys(_) | Limit::HardPages(_) if may_be_cut => {}
             Limit::HardRegions(count) | Limit::BackendKeys(count) => assert_eq!(held.len(), count),
             Limit::HardPages(count) => assert!(held_bytes + region.len() > pages(count)),
             limit => panic!("refused under {limit:?}"),
@@ -294,7 +417,9 @@ impl Model {
             let key = held.handle().serial;
             let has_lost = self.lost.contains(&key);
             assert!(
-                held.has_lost_pages() == has_lost || (has_lost && self.unwatched.contains(&key))
+                held.has_lost_pages() == has_lost
+                    || self.stale_parts.iter().any(|part| part.0 == key)
+                    || (has_lost && self.unwatched.contains(&key))
             );
         }
         let live = self.ledger.live();
@@ -307,6 +432,21 @@ impl Model {
                     "{record:?} exposes too much"
                 );
             }
+        }
+
+        let longest = |status| {
+            let entries = self.cache.entries().into_iter();
+            entries
+                .filter(|entry| Some(entry.status) == status || status.is_none())
+                .map(|entry| entry.region.len())
+                .max()
+        };
+        match self.settings.constraint {
+            Constraint::MaxPages(count) => assert!(longest(None) <= Some(pages(count))),
+            Constraint::MaxEntryPages(count) => {
+                assert!(longest(Some(EntryStatus::Idle)) <= Some(pages(count)))
+            }
+            _ => {}
         }
 
         let stats = self.cache.stats();

@@ -101,3 +101,27 @@ fn the_reaper_survives_a_backend_that_panics() {
         eventually("the failure is counted", || cache.stats().failed_deregistrations == round);
     }
 }
+
+#[test]
+fn the_caches_of_a_budget_share_one_reaper_for_as_long_as_any_has_it() {
+    isolated(|| {
+        let (before, memory) = (process::thread_ids().len(), Mapping::new(1));
+        let first = unlimited().reaper(true).build(Backend::counting()).unwrap();
+        let budget = first.budget();
+        let sibling =
+            || crate::quiet().reaper(true).budget(&budget).build(Backend::counting()).unwrap();
+        let is_reaped = |cache: &TestCache| {
+            cache.use_once(memory.all());
+            cache.invalidate(memory.all());
+            eventually("it is reaped", || cache.ledger().live_count() == 0);
+            assert_eq!(process::thread_ids().len(), before + 1);
+        };
+        let others = [sibling(), sibling()];
+        others.iter().chain([&first]).for_each(is_reaped);
+        drop(first);
+        is_reaped(&others[1]);
+        drop(others);
+        eventually("it has ended", || process::thread_ids().len() == before);
+        is_reaped(&sibling());
+    });
+}

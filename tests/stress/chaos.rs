@@ -16,17 +16,23 @@ use crate::workload::{Workload, small_cache};
 struct Saboteur {
     rng: Mutex<Rng>,
     faults: AtomicU64,
+    most_faults: u64,
 }
 
 impl Saboteur {
-    fn new(seed: u64) -> Arc<Self> {
-        Arc::new(Self { rng: Mutex::new(Rng::with_seed(seed)), faults: AtomicU64::new(0) })
+    fn new(seed: u64, most_faults: u64) -> Arc<Self> {
+        Arc::new(Self {
+            rng: Mutex::new(Rng::with_seed(seed)),
+            faults: AtomicU64::new(0),
+            most_faults,
+        })
     }
 
     fn strike(&self) -> io::Result<()> {
         let roll = self.rng.lock().unwrap().u64(..200);
-        if roll < 12 {
-            self.faults.fetch_add(1, Relaxed);
+        let one_more = |faults| (faults < self.most_faults).then_some(faults + 1);
+        if roll < 12 && self.faults.fetch_update(Relaxed, Relaxed, one_more).is_err() {
+            return Ok(());
         }
         match roll {
             0..4 => return Err(io::Error::from_raw_os_error(libc::EIO)),
@@ -45,12 +51,14 @@ impl Saboteur {
 fn a_faulty_backend_causes_no_wrong_byte_leak_or_hang() {
     const INJECTED: &[ErrorKind] =
         &[ErrorKind::Backend, ErrorKind::Exhausted, ErrorKind::Deregistration];
-    const HARD_LIMIT: usize = 12;
+    const LEAKS: usize = 20;
+    const HARD_LIMIT: usize = 12 + LEAKS;
     on_rungs(&WATCHING, |stage| {
         let Some(backend) = Backend::pinning() else {
             return;
         };
-        let (on_register, on_deregister) = (Saboteur::new(seed()), Saboteur::new(!seed()));
+        let (on_register, on_deregister) =
+            (Saboteur::new(seed(), u64::MAX), Saboteur::new(!seed(), LEAKS as u64));
         let deregister_faults = on_deregister.clone();
         let backend = backend
             .on_register(move |_| on_register.strike())
@@ -60,10 +68,11 @@ fn a_faulty_backend_causes_no_wrong_byte_leak_or_hang() {
         workload.run(scaled(6000).max(1000));
         assert!(cache.stats().failures > 0 && cache.stats().retries > 0);
 
-        // No fault has used up room under the limit for good.
+        // Only the failed deregistrations have used up room under the limit for good.
+        assert_eq!(deregister_faults.faults.load(Relaxed), LEAKS as u64);
         let memory = Mapping::for_buffers(HARD_LIMIT);
         let hold = |index| (0..100).find_map(|_| cache.try_hold(memory.buffer(index)).ok());
-        assert_eq!((0..HARD_LIMIT).filter_map(hold).collect::<Vec<_>>().len(), HARD_LIMIT);
+        assert_eq!((0..HARD_LIMIT).filter_map(hold).collect::<Vec<_>>().len(), HARD_LIMIT - LEAKS);
 
         workload.finish();
         assert!(cache.ledger().books().peak_keys <= HARD_LIMIT);

@@ -43,6 +43,37 @@ fn under_other_policies() {
 }
 
 #[test]
+fn with_prefetches_and_waits_for_room() {
+    on_rungs(&WATCHING, |stage| {
+        for (builder, keys) in [
+            (small_cache(), MOST_HELD - 2),
+            (small_cache().hard_max_regions(MOST_HELD - 2), usize::MAX),
+        ] {
+            let Some(backend) = Backend::pinning() else { return };
+            let mut workload = Workload::new(stage.build(builder, backend.with_keys(keys)), &[]);
+            workload.prefetches = true;
+            workload.run(scaled(3000).max(1000));
+            workload.finish();
+        }
+    });
+}
+
+#[test]
+fn with_a_registrar_that_is_particular() {
+    on_rungs(&WATCHING, |stage| {
+        let Some(backend) = Backend::pinning() else { return };
+        let builder = small_cache()
+            .alignment(pages(4))
+            .max_registration(pages(16))
+            .max_entry_bytes(pages(12));
+        let mut workload = Workload::new(stage.build(builder, backend), &[]);
+        (workload.prefetches, workload.longest) = (true, pages(16));
+        workload.run(scaled(4000).max(1000));
+        workload.finish();
+    });
+}
+
+#[test]
 fn two_caches_on_one_budget() {
     on_top_rung(|stage| {
         let Some((first, second)) = Backend::pinning().zip(Backend::pinning()) else {

@@ -21,10 +21,17 @@ impl Footprint {
     fn measure() -> Self {
         // SAFETY: `malloc_trim` has no preconditions.
         unsafe { libc::malloc_trim(0) };
+        let is_worker = |id: &String| {
+            let name = std::fs::read_to_string(format!("/proc/self/task/{id}/comm"));
+            name.is_ok_and(|name| name.trim() == "pincache-worker")
+        };
+        let (workers, others): (Vec<_>, Vec<_>) =
+            process::thread_ids().into_iter().partition(is_worker);
+        assert!(workers.len() <= 8, "they start as they are needed, but are bounded");
         Self {
             resident_kib: process::resident_kib(),
             mappings: process::mapping_count(),
-            threads: process::thread_ids().len(),
+            threads: others.len(),
             descriptors: process::descriptor_count(),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fastrand::Rng;
-use pincache::{Access, Builder, Cache, ErrorKind, Mode, Region, Rung};
+use pincache::{Access, Builder, Cache, ErrorKind, Mode, Options, Pieces, Region, Rung};
 
 use crate::support::*;
 
@@ -24,6 +24,9 @@ pub fn small_cache() -> Builder {
 
 pub struct Workload {
     pub cache: TestCache,
+    pub prefetches: bool,
+    /// The most that one registration may have.
+    pub longest: usize,
     sources: Vec<Source>,
     resizes: bool,
     /// Kinds of error that the backend injects.
@@ -53,6 +56,8 @@ impl Workload {
         let (parked, transfers, wrong) = Default::default();
         Self {
             cache,
+            prefetches: false,
+            longest: usize::MAX,
             sources,
             resizes: !knob("NO_MREMAP", false),
             tolerated,
@@ -97,6 +102,8 @@ impl Workload {
 
     fn step(&self, block: &mut Block, rng: &mut Rng) {
         match rng.u32(..100) {
+            // The block may be gone, or going, by the time a worker gets to it.
+            0..5 if self.prefetches => drop(self.cache.begin(random_part(block.all(), rng), READ)),
             0..55 => {
                 let (buffer, stamp) = (random_part(block.all(), rng), rng.u64(..));
                 fill(buffer, stamp);
@@ -125,10 +132,33 @@ impl Workload {
             3..8 => (Access::LOCAL_WRITE, Mode::Cached),
             _ => (Access::LOCAL_READ, Mode::Cached),
         };
-        let held = match self.cache.request(buffer, access, mode) {
-            Ok(held) => held,
-            Err(error) => return assert!(self.tolerated.contains(&error.kind()), "{error}"),
+        // SAFETY: no peer ever learns a key, and the backend only reads.
+        let options = unsafe { Options::new(access).mode(mode).allow_remote() };
+        // Prefetches take keys that `MOST_HELD` does not count.
+        let options = if self.prefetches { options.wait_for_room() } else { options };
+        let alone = |held| vec![(buffer, held)];
+        let apart = |pieces: Pieces<_>| {
+            pieces.into_iter().map(|it| (it.region(), it.into_registration())).collect()
         };
+        let list = [(&self.cache, buffer)];
+        let pieces = match rng.u8(..32) {
+            0 => Pieces::begin(list, options).wait().map(apart),
+            way if way == 1 || buffer.len() > self.longest => {
+                Pieces::acquire(list, options).map(apart)
+            }
+            2 => self.cache.begin(buffer, options).wait().map(alone),
+            3 => self.cache.acquire(buffer, options.exact()).map(alone),
+            _ => self.cache.acquire(buffer, options).map(alone),
+        };
+        match pieces {
+            Ok(pieces) => {
+                pieces.into_iter().for_each(|(part, held)| self.send(held, part, stamp, rng))
+            }
+            Err(error) => assert!(self.tolerated.contains(&error.kind()), "{error}"),
+        }
+    }
+
+    fn send(&self, held: Held, buffer: Region, stamp: u64, rng: &mut Rng) {
         self.transfers.fetch_add(1, Relaxed);
         if !self.cache.backend().sends(held.handle(), buffer, stamp) {
             self.wrong.fetch_add(1, Relaxed);
@@ -137,6 +167,7 @@ impl Workload {
         let park = |held| self.parked.lock().unwrap()[place].replace(held);
         let released = match rng.u8(..16) {
             0 => return drop(held.revoke()),
+            5 => return held.release_later(),
             1..4 => park(held),
             4 => {
                 // With the original too, this thread would hold two keys: one more than `MOST_HELD` allows.

@@ -63,6 +63,24 @@ impl Mapping {
         }
     }
 
+    /// Puts new private memory in the place of `part`.
+    pub fn map_over(&self, part: Region) {
+        self.replace(part, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    }
+
+    pub fn map_file_over(&self, part: Region, file: &File) {
+        self.replace(part, libc::MAP_SHARED, file.as_raw_fd());
+    }
+
+    fn replace(&self, part: Region, flags: i32, fd: i32) {
+        assert!(self.0.addr() <= part.addr() && part.end() <= self.0.end());
+        let access = PROT_READ | PROT_WRITE;
+        // SAFETY: the pages are this mapping's, to which nothing has a reference.
+        let new =
+            unsafe { libc::mmap(part.addr() as _, part.len(), access, flags | MAP_FIXED, fd, 0) };
+        assert_eq!(new as usize, part.addr());
+    }
+
     pub fn resident_pages(&self) -> usize {
         let mut flags = vec![0u8; self.0.len() / page_size()];
         // SAFETY: it writes one byte for each page.

@@ -14,4 +14,5 @@ mod releases;
 mod software_keys;
 mod threads;
 mod tree;
+mod waiting;
 mod watching;
