@@ -112,5 +112,6 @@ pub use stats::{EntryInfo, EntryStatus, Stats, Usage};
 #[cfg(all(doctest, feature = "mlock"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/embedding-rust.md")]
+#[doc = include_str!("../docs/requests.md")]
 #[cfg_attr(feature = "verbs", doc = include_str!("../docs/verbs.md"))]
 struct Manual;
