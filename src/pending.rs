@@ -73,7 +73,7 @@ impl<T: Send, F: FnMut(&Ticket) -> Result<T, Failure> + Send> Work for Backgroun
 
     fn finish(self: Box<Self>) -> Option<Waker> {
         let Self { task, attempt, result, .. } = *self;
-        // First, since its witness would keep whoever gets the result from closing the cache.
+        // First, since its witness would keep whoever gets the result from closing a list's other caches.
         exit::drop_unless_exiting(attempt);
         let result = result.unwrap_or_else(|| Err(Cause::Closed.into()));
         task.result.send(result).map_err(exit::drop_unless_exiting).ok()?

@@ -1,9 +1,7 @@
 //! Combines code, environment and defaults, and refuses settings that contradict each other.
 
-use std::sync::Arc;
-
 use super::table::{Builder, Settings};
-use crate::budget::{Amount, BudgetShared, Limits};
+use crate::budget::{Amount, Limits};
 use crate::error::Cause;
 use crate::store::Arbiter;
 use crate::{Budget, Constraints, Error, monitor, os};
@@ -13,13 +11,13 @@ impl Builder {
     pub(crate) fn resolve(&self) -> Result<(Settings, Budget), Error> {
         let mut settings = self.settings;
         settings.fill_from_environment().map_err(Cause::Setting)?;
+        let joins_process = settings.joins_process_budget(&self.settings)?;
         settings.let_code_win(&self.settings);
+        let new = || Ok(Budget::new(settings.limits()?, monitor::process_check()?));
         let budget = match &self.budget {
             Some(budget) => join(budget, &self.settings)?,
-            None => Budget {
-                shared: Arc::new(BudgetShared::new(settings.limits()?, monitor::process_check()?)),
-                reaper: Arc::default(),
-            },
+            None if joins_process => Budget::of_process(new)?,
+            None => new()?,
         };
         if budget.shared.limits.idle_timeout.is_some() && !settings.reaper() {
             let message = "idle_timeout contradicts reaper=off: only the reaper keeps time";
@@ -70,6 +68,21 @@ impl Settings {
             (None, Some(Some(timeout))) if !timeout.is_zero() => self.reaper = None,
             (None, _) if code.flush_before_fork == Some(true) => self.reaper = None,
             _ => {}
+        }
+    }
+
+    /// The variable gives way to what `code` says about a budget.
+    fn joins_process_budget(&self, code: &Self) -> Result<bool, Cause> {
+        let own = code.given().find(|setting| setting.belongs_to_budget);
+        match (code.process_budget, own) {
+            (Some(true), Some(own)) => Err(Cause::Setting(format!(
+                "{} contradicts process_budget=on: set it in the environment",
+                own.name
+            ))),
+            (_, own) => {
+                let lacks_timer = code.reaper == Some(false) && self.idle_timeout().is_some();
+                Ok(self.process_budget() && own.is_none() && !lacks_timer)
+            }
         }
     }
 

@@ -85,6 +85,10 @@ settings! {
     /// See [`Constraints::single_thread`](crate::Constraints::single_thread).
     single_thread(on: bool) in Cache, SWITCH, "off",
         "Call the registrar only on the thread that creates the cache.";
+
+    /// A cache that is given a [`budget`](Self::budget), or whose code sets one of a budget's settings, stays out of it.
+    process_budget(on: bool) in Cache, SWITCH, "off",
+        "Share one budget with the other caches of this process that have this on. It takes its limits from the environment.";
 }
 
 /// Configures a [`Cache`](crate::Cache).

@@ -162,3 +162,24 @@ fn a_registrar_goes_with_its_cache_although_a_sibling_is_deregistering() {
         });
     }
 }
+
+#[test]
+fn the_environment_can_put_all_caches_on_one_budget_unless_their_code_has_limits() {
+    let child =
+        Child::new("process").env("PINCACHE_PROCESS_BUDGET", "on").env("PINCACHE_MAX_REGIONS", "1");
+    child.run(|| {
+        let memory = Mapping::new(1);
+        let evicts = |builder: pincache::Builder| {
+            let (first, second) = (counting(quiet()), counting(builder));
+            [&first, &second].iter().for_each(|cache| _ = cache.use_once(memory.all()));
+            first.ledger().live_count() == 0
+        };
+        assert!(evicts(quiet()) && evicts(quiet().merge(false)));
+        assert!(!evicts(quiet().max_regions(1)) && !evicts(quiet().process_budget(false)));
+        let contradiction = quiet().process_budget(true).max_bytes(1).build(Backend::counting());
+        expect_error(contradiction, ErrorKind::InvalidSetting, &["max_bytes", "process_budget"]);
+
+        let _parents = counting(quiet());
+        process::forked(|| assert!(evicts(quiet())));
+    });
+}
