@@ -22,10 +22,14 @@ compile() {
 # shellcheck disable=SC2046 # mpicc prints lists of words
 for contender; do
     case $contender in
-    pincache) compile -I"$out/prefix/include" -L"$out/prefix/lib" -Wl,-rpath,"$out/prefix/lib" -lpincache ;;
+    pincache) compile -DUCX_LIBRARY="\"$(find "$ucx/lib" -maxdepth 2 -name libucs.so.0 | head -n 1)\"" -I"$out/prefix/include" -L"$out/prefix/lib" -Wl,-rpath,"$out/prefix/lib" -lpincache ;;
     ucx) compile -isystem "$ucx/include" -L"$ucx/lib" -Wl,-rpath,"$ucx/lib" -lucs -lucm ;;
     grdma) compile $(mpicc --showme:incdirs | sed 's/[^ ]*/-isystem &/g') $(mpicc --showme:libdirs | sed 's/[^ ]*/-L&/g') -lopen-pal ;;
     bare) compile ;;
+    floor)
+        "${CC:-cc}" -O2 -Wall -Wextra -Werror -fPIC -shared -o "$out/libempty.so" "$here/empty.c"
+        compile -L"$out" -Wl,-rpath,"$out" -lempty
+        ;;
     esac
 done
 

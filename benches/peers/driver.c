@@ -44,7 +44,7 @@ static uint64_t random_state = 1;
 
 static void expect_registrations(long expected)
 {
-    if (registrations != expected)
+    if (REGISTERS && registrations != expected)
         fail("the backend saw %ld registrations, not %ld", (long)registrations, expected);
 }
 
@@ -79,6 +79,18 @@ static void hit_first(int thread, long operations)
         use(addr, PAGE);
 }
 
+static void hit_first_and_read_key(int thread, long operations)
+{
+    (void)thread;
+    static volatile uintptr_t key;
+    for (char *addr = grid.base; operations > 0; operations--) {
+        void *registration = cache_get(addr, PAGE);
+        key = cache_key(registration);
+        cache_release(registration);
+    }
+    (void)key;
+}
+
 static void hit_own(int thread, long operations)
 {
     for (char *addr = cell(&grid, thread); operations > 0; operations--)
@@ -92,6 +104,21 @@ static void hit_random(int thread, long operations)
     uint64_t state = random_state;
     while (operations-- > 0)
         use(cell(&cells, pick(&state, cells.count)), PAGE);
+    random_state = state;
+}
+
+static void hit_random_lists(int thread, long operations)
+{
+    (void)thread;
+    const struct grid cells = grid;
+    uint64_t state = random_state;
+    char *addrs[LIST_LEN];
+    size_t lens[LIST_LEN];
+    for (; operations > 0; operations -= LIST_LEN) {
+        for (size_t i = 0; i < LIST_LEN; i++)
+            addrs[i] = cell(&cells, pick(&state, cells.count)), lens[i] = PAGE;
+        cache_use_list(addrs, lens);
+    }
     random_state = state;
 }
 
@@ -121,6 +148,24 @@ static void hit_held(int thread, long operations)
     }
     for (size_t i = 0; i < HELD; i++)
         cache_release(held[i]);
+}
+
+/* The same, but each step takes a region at random. */
+static void hit_held_random(int thread, long operations)
+{
+    (void)thread;
+    const struct grid cells = grid;
+    uint64_t state = random_state;
+    void *held[HELD];
+    for (size_t i = 0; i < HELD; i++)
+        held[i] = cache_get(cell(&cells, pick(&state, cells.count)), PAGE);
+    for (size_t i = HELD; i < (size_t)operations; i++) {
+        cache_release(held[i % HELD]);
+        held[i % HELD] = cache_get(cell(&cells, pick(&state, cells.count)), PAGE);
+    }
+    for (size_t i = 0; i < HELD; i++)
+        cache_release(held[i]);
+    random_state = state;
 }
 
 /* Thread 0 gets and thread 1 releases. They pass HELD at a time, so that the queue costs little. */
@@ -159,6 +204,7 @@ static struct result grid_hits(const struct workload *workload)
 {
     map_grid(workload->regions, workload->len);
     use_grid();
+    use_grid(); /* an entry's first hit may cost more than its later ones */
     struct result result = workload->threads ? time_threads(workload->batch, workload->threads)
                                              : time_best(workload->batch, HIT_BATCH);
     expect_registrations(workload->regions);
@@ -232,6 +278,18 @@ static void map_use_twice_unmap(int thread, long operations)
     }
 }
 
+/* No address comes twice, as under an allocator that quarantines what is freed. */
+static void map_use_unmap_elsewhere(int thread, long operations)
+{
+    (void)thread;
+    static uintptr_t next = (uintptr_t)1 << 44;
+    for (requests += operations; operations > 0; operations--) {
+        char *addr = map((void *)(next += CHURN_LEN + PAGE), CHURN_LEN);
+        use(addr, CHURN_LEN);
+        munmap(addr, CHURN_LEN);
+    }
+}
+
 static void map_unmap(int thread, long operations)
 {
     (void)thread;
@@ -245,7 +303,7 @@ static struct result churn(const struct workload *workload)
     use_grid();
     long before = registrations;
     struct result result = time_best(workload->batch, MAP_BATCH);
-    /* The address is the same each time, so a cache that missed an unmap would register too little. */
+    /* Where the address is the same each time, a cache that missed an unmap would register too little. */
     expect_registrations(before + requests);
     if (CACHES) {
         /* And one that had given up caching for good would register these again. */
@@ -299,7 +357,39 @@ static void hit_table(int thread, long operations)
     random_state = state;
 }
 
-static struct result table_hits(void)
+static void hit_table_held(int thread, long operations)
+{
+    (void)thread;
+    uint64_t state = random_state;
+    void *held[HELD];
+    for (size_t i = 0, len = table_len; i < (size_t)operations; i++) {
+        struct span span = table[pick(&state, len)];
+        if (i >= HELD)
+            cache_release(held[i % HELD]);
+        held[i % HELD] = cache_get(span.addr, span.len);
+    }
+    for (size_t i = 0; i < HELD; i++)
+        cache_release(held[i]);
+    random_state = state;
+}
+
+static void hit_table_lists(int thread, long operations)
+{
+    (void)thread;
+    uint64_t state = random_state;
+    char *addrs[LIST_LEN];
+    size_t lens[LIST_LEN];
+    for (size_t len = table_len; operations > 0; operations -= LIST_LEN) {
+        for (size_t i = 0; i < LIST_LEN; i++) {
+            struct span span = table[pick(&state, len)];
+            addrs[i] = span.addr, lens[i] = span.len;
+        }
+        cache_use_list(addrs, lens);
+    }
+    random_state = state;
+}
+
+static struct result table_hits(const struct workload *workload)
 {
     /* Merging may take a few passes to settle. */
     long settled = -1;
@@ -308,7 +398,7 @@ static struct result table_hits(void)
         for (size_t i = 0; i < table_len; i++)
             use(table[i].addr, table[i].len);
     }
-    struct result result = time_best(hit_table, HIT_BATCH);
+    struct result result = time_best(workload->batch, HIT_BATCH);
     expect_registrations(settled);
     return result;
 }
@@ -322,7 +412,7 @@ static struct result scattered(const struct workload *workload)
         for (size_t i = 0; i < 8; i++)
             table[table_len++] = (struct span){mapping + (i * 32 + pick(&random_state, 31)) * PAGE, PAGE};
     }
-    return table_hits();
+    return table_hits(workload);
 }
 
 /* Each power of two from a page to a gigabyte equally often, laid out as by malloc. */
@@ -332,7 +422,7 @@ static struct result mixed(const struct workload *workload)
         size_t len = PAGE << pick(&random_state, 19);
         table[table_len++] = (struct span){map(NULL, len + 2 * PAGE) + 16, len};
     }
-    return table_hits();
+    return table_hits(workload);
 }
 
 /* Windows of up to 64 pages at random in 1,024, so that some 30 of them lie over each page. */
@@ -343,7 +433,7 @@ static struct result overlapping(const struct workload *workload)
         char *addr = area + pick(&random_state, 1024) * PAGE;
         table[table_len++] = (struct span){addr, (1 + pick(&random_state, 64)) * PAGE};
     }
-    return table_hits();
+    return table_hits(workload);
 }
 
 /* For the handoff, an operation takes both threads. */
@@ -356,25 +446,31 @@ static struct result handoff(const struct workload *workload)
 
 static const struct workload workloads[] = {
     {"hot", grid_hits, hit_first, .regions = 1, .len = PAGE},
+    {"key", grid_hits, hit_first_and_read_key, .regions = 1, .len = PAGE},
     {"random-1k", grid_hits, hit_random, .regions = 1024, .len = PAGE},
     {"random-100k", grid_hits, hit_random, .regions = 100000, .len = PAGE},
     {"random-1m", grid_hits, hit_random, .regions = 1000000, .len = PAGE},
+    {"lists", grid_hits, hit_random_lists, .regions = 1000000, .len = PAGE},
     {"large", grid_hits, hit_random_page, .regions = 10000, .len = MIB},
     {"threads-own", grid_hits, hit_own, .regions = 2, .len = PAGE, .threads = 2},
     {"threads-same", grid_hits, hit_first, .regions = 1, .len = PAGE, .threads = 2},
     {"threads-8", grid_hits, hit_own, .regions = 8, .len = PAGE, .threads = 8},
     {"held", grid_hits, hit_held, .regions = HELD, .len = PAGE},
+    {"held-random", grid_hits, hit_held_random, .regions = 1024, .len = PAGE},
     {"miss", misses, .regions = 100000},
     {"evict", evictions, .regions = 4 * TIGHT_LIMIT, .limit = TIGHT_LIMIT},
     {"memory-page", grid_memory, .regions = 100000, .len = PAGE},
     {"memory-large", grid_memory, .regions = 10000, .len = MIB},
     {"churn", churn, map_use_unmap, .regions = 1},
     {"churn-twice", churn, map_use_twice_unmap, .regions = 1},
+    {"churn-fresh", churn, map_use_unmap_elsewhere, .regions = 1},
     {"purge", purge, discard, .regions = 1},
     {"unrelated", churn, map_unmap, .regions = 100000},
-    {"scattered", scattered, .regions = LENGTH(table)},
-    {"mixed", mixed, .regions = 1024},
-    {"overlap", overlapping, .regions = 1024},
+    {"scattered", scattered, hit_table, .regions = LENGTH(table)},
+    {"scattered-lists", scattered, hit_table_lists, .regions = LENGTH(table)},
+    {"mixed", mixed, hit_table, .regions = 1024},
+    {"mixed-held", mixed, hit_table_held, .regions = 1024},
+    {"overlap", overlapping, hit_table, .regions = 1024},
     {"handoff", handoff, hit_handoff, .regions = 1024, .len = PAGE, .threads = 2},
 };
 

@@ -10,5 +10,5 @@ bench-peers:
 	$(MAKE) --no-print-directory install-lib PREFIX=$(PEERS_DIR)/prefix DESTDIR=
 	$(CARGO) build --release --example peers-hot
 	cp $(PEERS_DIR)/../release/examples/peers-hot $(PEERS_DIR)/rust
-	benches/peers/build.sh $(PEERS_DIR) pincache ucx grdma bare
+	benches/peers/build.sh $(PEERS_DIR) pincache ucx grdma bare floor
 	@CHART=$(if $(ROWS),,docs/peers.svg) benches/peers/run.sh $(PEERS_DIR) $(ROWS)

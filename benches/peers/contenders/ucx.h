@@ -11,10 +11,16 @@
 
 static ucs_rcache_t *cache;
 
+struct keyed_region {
+    ucs_rcache_region_t region;
+    uintptr_t key;
+};
+
 static ucs_status_t backend_register(void *context, ucs_rcache_t *rcache, void *arg,
                                      ucs_rcache_region_t *region, uint16_t flags)
 {
-    (void)context, (void)rcache, (void)arg, (void)region, (void)flags;
+    (void)context, (void)rcache, (void)arg, (void)flags;
+    ((struct keyed_region *)region)->key = region->super.start;
     count(&registrations);
     return UCS_OK;
 }
@@ -48,7 +54,7 @@ static inline void cache_open(const char *variant, size_t max_regions)
     };
     bool limited = strcmp(variant, "limit") == 0;
     ucs_rcache_params_t params = {
-        .region_struct_size = sizeof(ucs_rcache_region_t),
+        .region_struct_size = sizeof(struct keyed_region),
         .ucm_events = UCM_EVENT_VM_UNMAPPED,
         .ucm_event_priority = 1000,
         .ops = &backend,
@@ -83,4 +89,10 @@ static inline void *cache_get(char *addr, size_t len)
 static inline void cache_release(void *registration)
 {
     ucs_rcache_region_put(cache, registration);
+}
+
+#define HAS_KEY
+static inline uintptr_t cache_key(void *registration)
+{
+    return ((struct keyed_region *)registration)->key;
 }
