@@ -31,15 +31,17 @@ install-lib: $(capi_out)/libpincache.a
 	    -e 's|@STATIC_LIBS@|$(capi_static_libs)|' capi/pincache.pc.in >"$(capi_out)/pincache.pc"
 	install -D -m 644 "$(capi_out)/pincache.pc" "$(capi_root)/lib/pkgconfig/pincache.pc"
 
-# The component carries its own copy of the library, and exports one symbol. It is never unloaded,
+# The component exports one symbol. It uses the shared library, which it looks for beside itself and then in
+# PREFIX, and carries a copy for where there is none: see capi/openmpi/library.h. It is never unloaded,
 # because Open MPI's hook may be inside it on another thread. It is built each time, since `mpicc`
 # may be another Open MPI's than last time; only its libopen-pal is used, not its compiler.
-# OPENMPI_CFLAGS=-DPINCACHE_TEST_IGNORE_INVALIDATION builds the control of the staleness tests.
-install-openmpi: $(capi_out)/libpincache.a
+install-openmpi: $(capi_out)/libpincache.a install-lib
 	@command -v $(MPICC) >/dev/null || { echo "$(MPICC) is not on the path: install Open MPI" >&2; exit 1; }
-	OMPI_CC="$${OMPI_CC:-$(CC)}" $(MPICC) -std=gnu11 -O2 -Wall -Wextra -fPIC -shared -fvisibility=hidden \
-	    -DPINCACHE_BUILD_VERSION=$$(echo $(capi_version) | sed 's/[-+].*//; y/./,/') $(OPENMPI_CFLAGS) \
+	OMPI_CC="$${OMPI_CC:-$(CC)}" $(MPICC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -fPIC -shared -fvisibility=hidden \
+	    -DPINCACHE_BUILD_VERSION=$$(echo $(capi_version) | sed 's/[-+].*//; y/./,/') \
+	    -DPINCACHE_SONAME='"$(capi_soname)"' $(OPENMPI_CFLAGS) \
 	    -Icapi/include capi/openmpi/*.c "$<" -o "$(capi_out)/mca_rcache_pincache.so" \
+	    -Wl,-rpath,'$$ORIGIN/..' -Wl,-rpath,"$(abspath $(PREFIX))/lib" \
 	    -Wl,--exclude-libs,ALL -Wl,-z,nodelete -Wl,--as-needed -lopen-pal $(capi_static_libs)
 	install -D -m 755 "$(capi_out)/mca_rcache_pincache.so" "$(capi_root)/lib/openmpi/mca_rcache_pincache.so"
 

@@ -1,4 +1,4 @@
-/* The only file that names symbols of libopen-pal. */
+/* With accelerator.c, the only file that names symbols of libopen-pal. */
 #include "abi.h"
 
 #include <stdio.h>
@@ -9,11 +9,6 @@ extern struct abi_class mca_rcache_base_registration_t_class;
 extern struct abi_class opal_mutex_t_class;
 extern int opal_leave_pinned;
 extern bool opal_leave_pinned_pipeline;
-
-/* New in 5.0. Only the first of its operations is declared. */
-extern struct {
-    int (*check_addr)(const void *addr, int *device, uint64_t *flags);
-} opal_accelerator __attribute__((weak));
 
 int mca_base_component_var_register(const void *component, const char *name, const char *help,
                                     int type, void *enumerator, int bind, int flags, int level,
@@ -74,11 +69,14 @@ void abi_construct_registration(struct abi_registration *reg)
     reg->object_references = 1;
 }
 
+bool abi_has_buffer_id(void)
+{
+    return mca_rcache_base_registration_t_class.instance_size == ABI_GPU_REGISTRATION_SIZE;
+}
+
 int32_t *abi_access_flags(struct abi_registration *reg)
 {
-    bool has_buffer_id =
-        mca_rcache_base_registration_t_class.instance_size == ABI_GPU_REGISTRATION_SIZE;
-    return has_buffer_id ? &reg->tail.gpu.access_flags : &reg->tail.plain.access_flags;
+    return abi_has_buffer_id() ? &reg->tail.gpu.access_flags : &reg->tail.plain.access_flags;
 }
 
 bool abi_reports_unmaps(void)
@@ -86,11 +84,7 @@ bool abi_reports_unmaps(void)
     return opal_leave_pinned == 1 || opal_leave_pinned_pipeline;
 }
 
-bool abi_may_be_accelerator_memory(const void *addr)
+bool abi_forbids_leave_pinned(void)
 {
-    int device;
-    uint64_t flags;
-    /* A query that fails counts as yes: an uncached registration cannot go stale. */
-    return &opal_accelerator && opal_accelerator.check_addr &&
-           opal_accelerator.check_addr(addr, &device, &flags) != 0;
+    return opal_leave_pinned == 0 && !opal_leave_pinned_pipeline;
 }

@@ -115,7 +115,20 @@ struct abi_module {
     int (*invalidate_range)(struct abi_module *, void *addr, size_t size);
     void (*finalize)(struct abi_module *);
     bool (*evict)(struct abi_module *);
-    uint64_t lock[8]; /* an opal_mutex_t, which is unlocked when zero */
+    /* An opal_mutex_t, which is unlocked when zero. It has 64 bytes on x86-64 and 72 on aarch64. */
+    uint64_t lock[9];
+};
+
+enum { ABI_NO_DEVICE = -1, ABI_ACCELERATOR_UNIFIED_MEMORY = 0x1 };
+
+/* 5.0's opal_accelerator_base_module_t */
+struct abi_accelerator {
+    /* Positive for accelerator memory, 0 for host memory, and negative if it fails. */
+    int (*check_addr)(const void *addr, int *device, uint64_t *flags);
+    void *streams_copies_and_allocation[9];
+    int (*get_address_range)(int device, const void *addr, void **base, size_t *size);
+    void *host_memory_and_devices[5];
+    int (*get_buffer_id)(int device, const void *addr, uint64_t *id);
 };
 
 /* Declares an MCA parameter of `component`, which Open MPI then keeps in `*value`. */
@@ -133,12 +146,15 @@ bool abi_check(void);
 /* Makes zeroed memory a valid registration object. */
 void abi_construct_registration(struct abi_registration *reg);
 
+/* Whether a registration has the `gpu` tail. */
+bool abi_has_buffer_id(void);
+
 int32_t *abi_access_flags(struct abi_registration *reg);
 
 /* Whether Open MPI will report unmapped ranges. It decides before it creates the first module. */
 bool abi_reports_unmaps(void);
 
-/* Whether `addr` may be on an accelerator. Only 5.0 can tell; 4.1 relies on the transport's flag. */
-bool abi_may_be_accelerator_memory(const void *addr);
+/* Whether the user has turned mpi_leave_pinned off. */
+bool abi_forbids_leave_pinned(void);
 
 #endif

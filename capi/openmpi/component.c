@@ -6,6 +6,7 @@
  */
 #include <string.h>
 
+#include "library.h"
 #include "module.h"
 #include "settings.h"
 
@@ -51,6 +52,7 @@ static int component_close(void)
 
 static int component_register_parameters(void)
 {
+    library_bind();
     return settings_declare(&mca_rcache_pincache_component) ? ABI_SUCCESS : ABI_ERR_OUT_OF_RESOURCE;
 }
 

@@ -1,4 +1,4 @@
-/* The six operations of an rcache module, and the module's life. */
+/* A module's life, and the operations that take registrations out of its cache. */
 #include "module.h"
 
 #include <sched.h>
@@ -6,54 +6,25 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "accelerator.h"
 #include "record.h"
+#include "request.h"
 #include "settings.h"
 
 /* Guards `modules`, and keeps a module from being finalized while another joins its budget. */
 static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
 static SLIST_HEAD(, module) modules;
 
-static struct module *module_of(struct abi_module *base)
-{
-    return (struct module *) base;
-}
-
-static int module_register(struct abi_module *base, void *addr, size_t size, uint32_t flags,
-                           int32_t access_flags, struct abi_registration **reg)
-{
-    return record_acquire(module_of(base), addr, size, flags, access_flags, reg);
-}
-
-static int module_deregister(struct abi_module *base, struct abi_registration *reg)
-{
-    return reg && record_remove_user(module_of(base)->cache, reg) ? ABI_SUCCESS : ABI_ERR_BAD_PARAM;
-}
-
-/* Finding nothing is a success with a null registration. */
-static int module_find(struct abi_module *base, void *addr, size_t size,
-                       struct abi_registration **reg)
-{
-    pincache_t *cache = module_of(base)->cache;
-    pincache_reg_t *hold;
-    *reg = pincache_find(cache, addr, size, 0, &hold) == 0 ? record_add_user(cache, hold) : NULL;
-    return ABI_SUCCESS;
-}
-
 /*
- * Runs inside free(), on any thread, even while the module is being finalized. Open MPI ends the
- * process on any result but success.
+ * Open MPI's hook, a second source beside the cache's own monitors. It runs inside free(), on any
+ * thread, even while the module is being finalized. Any result but success ends the process.
  */
 static int module_invalidate_range(struct abi_module *base, void *addr, size_t size)
 {
     struct module *module = module_of(base);
     /* All sequentially consistent: finalize sees this count, or this load sees its NULL. */
     module->hooks_inside++;
-    pincache_t *cache = module->cache;
-#ifdef PINCACHE_TEST_IGNORE_INVALIDATION
-    /* The control of the staleness tests: a build that must move wrong bytes. */
-    cache = NULL;
-#endif
-    pincache_invalidate(cache, addr, size);
+    library.invalidate(module->cache, addr, size);
     module->hooks_inside--;
     return ABI_SUCCESS;
 }
@@ -61,7 +32,7 @@ static int module_invalidate_range(struct abi_module *base, void *addr, size_t s
 static bool module_evict(struct abi_module *base)
 {
     pincache_t *cache = module_of(base)->cache;
-    return pincache_collect(cache) > 0 || pincache_evict_one(cache) == 0;
+    return library.collect(cache) > 0 || library.evict_one(cache) == 0;
 }
 
 static void module_finalize(struct abi_module *base)
@@ -78,9 +49,9 @@ static void module_finalize(struct abi_module *base)
 
     /* The transport closes its device next, which fails while anything is registered. */
     record_abandon_all(module, cache);
-    if (pincache_destroy(cache) != 0)
+    if (library.destroy(cache) != 0)
         fprintf(stderr, "rcache pincache: %s: %s\n", module->transport.cache_name,
-                pincache_last_error());
+                library.last_error());
 }
 
 static pincache_t *cache_named(const char *name)
@@ -98,14 +69,17 @@ static bool start_cache(struct module *module)
     pincache_t *cache;
     pthread_mutex_lock(&modules_lock);
     pincache_config_t *config = settings_config(cache_named(module->transport.cache_name));
-    bool started =
-        config && pincache_create(config, record_register, record_deregister, module, &cache) == 0;
+    bool started = config &&
+                   (!module->knows_accelerators ||
+                    library.config_set_device_memory(config, accelerator_query, NULL) == 0) &&
+                   library.create(config, record_register, record_deregister, module, &cache) == 0;
     if (started) {
+        module->is_blind = strcmp(library.monitor(cache), "external") == 0 && !abi_reports_unmaps();
         module->cache = cache;
         SLIST_INSERT_HEAD(&modules, module, link);
     }
     pthread_mutex_unlock(&modules_lock);
-    pincache_config_free(config);
+    library.config_free(config);
     return started;
 }
 
@@ -118,12 +92,13 @@ struct abi_module *module_create(struct abi_component *component,
     if (module && name) {
         *module = (struct module){
             .base = {.component = component,
-                     .register_range = module_register,
-                     .deregister = module_deregister,
-                     .find = module_find,
+                     .register_range = request_register,
+                     .deregister = request_deregister,
+                     .find = request_find,
                      .invalidate_range = module_invalidate_range,
                      .finalize = module_finalize,
                      .evict = module_evict},
+            .knows_accelerators = accelerator_init(),
             .transport = *transport,
             .records_lock = PTHREAD_MUTEX_INITIALIZER,
         };
@@ -132,7 +107,7 @@ struct abi_module *module_create(struct abi_component *component,
             return &module->base;
     }
     fprintf(stderr, "rcache pincache: cannot create a cache: %s\n",
-            module && name ? pincache_last_error() : "out of memory");
+            module && name ? library.last_error() : "out of memory");
     free(name);
     free(module);
     return NULL;

@@ -1,30 +1,43 @@
-/*
- * A record is the handle that the cache keeps for one of the transport's registrations.
- *
- * Open MPI names a registration by its address alone when it lets go, while the cache wants back
- * the very hold that it gave. So a record keeps one hold for all of Open MPI's users, and counts
- * them.
- */
+/* A record is the handle that the cache keeps for one of the transport's registrations. */
 #ifndef PINCACHE_OPENMPI_RECORD_H
 #define PINCACHE_OPENMPI_RECORD_H
 
 #include "module.h"
+#include "users.h"
+
+struct record {
+    bool listed; /* with `link`, guarded by the module's records_lock */
+    LIST_ENTRY(record) link;
+    struct tally users;
+    struct abi_registration reg; /* really the transport's sizeof_reg bytes */
+};
+
+/* One call of Open MPI's, which is also the argument of the cache's request. */
+struct request {
+    void *addr;
+    size_t size;
+    uint32_t rights;      /* the cache's */
+    uint32_t flags;       /* Open MPI's, for the transport */
+    int transport_result; /* its latest failure, or ABI_SUCCESS */
+};
 
 /* The cache's callbacks. Their context is the module. */
-int record_register(void *module, const pincache_request_t *request, void **handle);
+int record_register(void *module, const pincache_request_t *range, void **handle);
 int record_deregister(void *module, void *handle);
-
-/* Open MPI's register operation, with its flags, rights and result codes. */
-int record_acquire(struct module *module, void *addr, size_t size, uint32_t flags,
-                   int32_t access_flags, struct abi_registration **reg);
-
-/* Adds a user to the registration behind `hold`, and takes over the hold. */
-struct abi_registration *record_add_user(pincache_t *cache, pincache_reg_t *hold);
-
-/* Returns false if the registration has no user. */
-bool record_remove_user(pincache_t *cache, struct abi_registration *reg);
 
 /* Lets go of everything that the transport still holds. */
 void record_abandon_all(struct module *module, pincache_t *cache);
+
+static inline struct record *record_of(struct abi_registration *reg)
+{
+    return (struct record *) ((char *) reg - offsetof(struct record, reg));
+}
+
+/* From Open MPI's numbering to the cache's, or back: remote read and remote write trade places. */
+static inline uint32_t renumber_rights(uint32_t rights)
+{
+    static const uint8_t renumbered[16] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
+    return renumbered[rights % 16];
+}
 
 #endif

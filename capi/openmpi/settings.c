@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "library.h"
+
 /* One for each of the library's settings. Open MPI keeps the address of `value`, so none is freed. */
 static struct parameter {
     struct parameter *next;
@@ -13,18 +15,6 @@ static struct parameter {
 } *parameters;
 
 static bool out_of_memory;
-
-/* These have no parameter, because `configure` or Open MPI's own hook decides them. */
-static bool is_fixed(const char *name)
-{
-    static const char *const fixed[] = {"monitor", "cache_shared_mappings", "leave_pinned", "reaper",
-                                        "idle_timeout", "flush_before_fork", "max_whole_allocation",
-                                        "max_device_bytes", "single_thread"};
-    for (size_t index = 0; index < sizeof fixed / sizeof *fixed; index++)
-        if (strcmp(name, fixed[index]) == 0)
-            return true;
-    return false;
-}
 
 /* Open MPI registers a component again each time it opens the framework. */
 static struct parameter *parameter_for(const pincache_setting_t *setting)
@@ -41,8 +31,6 @@ static struct parameter *parameter_for(const pincache_setting_t *setting)
 
 static void declare(void *component, const pincache_setting_t *setting)
 {
-    if (is_fixed(setting->name))
-        return;
     struct parameter *parameter = parameter_for(setting);
     char help[512];
     snprintf(help, sizeof help, "%s It takes %s.", setting->summary, setting->values);
@@ -55,40 +43,61 @@ static void declare(void *component, const pincache_setting_t *setting)
 bool settings_declare(struct abi_component *component)
 {
     out_of_memory = false;
-    return pincache_list_settings(declare, component) == 0 && !out_of_memory;
+    return library.list_settings(declare, component) == 0 && !out_of_memory;
 }
 
 static bool set(pincache_config_t *config, const char *name, const char *value)
 {
-    return pincache_config_set(config, name, value) == 0;
+    return library.config_set(config, name, value) == 0;
+}
+
+static bool is_given(const char *value)
+{
+    return value && *value;
+}
+
+/* What the user has said about a setting, in its parameter or else in its variable. */
+static const char *choice(const char *name, const char *variable)
+{
+    for (struct parameter *p = parameters; p; p = p->next)
+        if (strcmp(p->name, name) == 0 && is_given(p->value))
+            return p->value;
+    return getenv(variable);
+}
+
+static bool wants_reaper(void)
+{
+    const char *timeout = choice("idle_timeout", "PINCACHE_IDLE_TIMEOUT");
+    /* Every way to turn the timeout off is a word or a zero. */
+    return is_given(choice("reaper", "PINCACHE_REAPER")) || (timeout && strpbrk(timeout, "123456789"));
+}
+
+/* Where the component differs from the library. None is a budget's, or it would leave the process's budget. */
+static bool set_defaults(pincache_config_t *config)
+{
+    if (abi_forbids_leave_pinned() && !set(config, "leave_pinned", "off"))
+        return false;
+    /* A transport may not expect calls from a thread of ours. */
+    return wants_reaper() || set(config, "reaper", "off");
 }
 
 static bool configure(pincache_config_t *config, const pincache_t *namesake)
 {
+    if (!set_defaults(config))
+        return false;
     for (struct parameter *p = parameters; p; p = p->next) {
-        bool applies = p->value && *p->value && !(namesake && p->belongs_to_budget);
+        bool applies = is_given(p->value) && !(namesake && p->belongs_to_budget);
         if (applies && !set(config, p->name, p->value))
             return false;
     }
-    if (namesake && pincache_config_share_budget(config, namesake) != 0)
-        return false;
-
-    /*
-     * With no word of unmaps, a registration is good only while its own users hold it. A merged one
-     * would keep the pages of a user that has left.
-     */
-    if (!abi_reports_unmaps() && !(set(config, "leave_pinned", "off") && set(config, "merge", "off")))
-        return false;
-
-    /* Open MPI's hook does the watching, and a transport may not expect a thread of ours. */
-    return set(config, "monitor", "external") && set(config, "reaper", "off");
+    return !namesake || library.config_share_budget(config, namesake) == 0;
 }
 
 pincache_config_t *settings_config(const pincache_t *namesake)
 {
-    pincache_config_t *config = pincache_config_new();
+    pincache_config_t *config = library.config_new();
     if (configure(config, namesake))
         return config;
-    pincache_config_free(config);
+    library.config_free(config);
     return NULL;
 }

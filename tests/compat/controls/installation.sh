@@ -79,7 +79,7 @@ caught "a variable" settings 'is 3, not 1' interpose 'BEFORE_CREATE=unsetenv("PI
 caught "a default" settings 'is [0-9]+, not 70000' interpose 'BEFORE_CREATE=setenv("PINCACHE_MAX_IDLE_REGIONS", "64k", 0)'
 caught "a printed statistic" settings 'print_stats lacks held_unmaps' library 's/held_unmaps/busy_unmaps/g'
 caught "an MCA parameter" mca_parameters 'max_idle_regions does not take' \
-    edit 's/max_idle_regions/max_lazy_regions/g' "$prefix/lib/openmpi/mca_rcache_pincache.so"
+    library 's/max_idle_regions/max_lazy_regions/g'
 
 caught "a long flag" flags "unexpected argument '--gone'" program '/#--device/--gone' ''
 caught "a short flag" flags "unexpected argument '-Z'" program '/#-t/-Z' ''

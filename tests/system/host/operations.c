@@ -1,12 +1,13 @@
 /* Plays a transport inside a real Open MPI process. The argument names the scenario. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
 #include <mpi.h>
 #include <pthread.h>
 
 #include "transport.h"
 
-extern struct {
-    int (*check_addr)(const void *addr, int *device, uint64_t *flags);
-} opal_accelerator __attribute__((weak));
+extern struct abi_class opal_mutex_t_class;
 
 #ifdef PRETEND_VERSION
 const char opal_version_string[] = PRETEND_VERSION;
@@ -28,6 +29,8 @@ static void users_share_one_registration(struct transport *t)
         release(t, users[i]);
     }
     CHECK_EQ(t->ring.pins, pins + 1);
+    if (live(t))
+        CHECK_EQ(t->rcache->deregister(t->rcache, &users[0]->base), ABI_ERR_BAD_PARAM);
 }
 
 static void rights_and_flags_reach_the_transport(struct transport *t)
@@ -48,22 +51,6 @@ static void rights_and_flags_reach_the_transport(struct transport *t)
     }
 }
 
-static int everything_is_on_a_device(const void *addr, int *device, uint64_t *flags)
-{
-    *device = 0;
-    *flags = 0;
-    return addr != NULL;
-}
-
-static void unflagged_accelerator_memory_is_not_cached(struct transport *t)
-{
-    __typeof__(opal_accelerator) real = opal_accelerator;
-    opal_accelerator.check_addr = everything_is_on_a_device;
-    use(t, memory);
-    opal_accelerator = real;
-    CHECK_EQ(live(t), 0);
-}
-
 static void failures_come_back_and_exhaustion_evicts(struct transport *t)
 {
     struct abi_registration *reg;
@@ -72,6 +59,9 @@ static void failures_come_back_and_exhaustion_evicts(struct transport *t)
     t->result = -13;
     CHECK_EQ(t->rcache->register_range(t->rcache, memory + 2 * PAGE, 1, 0, 0, &reg), -13);
     CHECK_EQ(t->rcache->register_range(t->rcache, NULL, 0, 0, 0, &reg), -13);
+    char *hole = map_pages(1);
+    CHECK_OK(munmap(hole, PAGE));
+    CHECK_EQ(t->rcache->register_range(t->rcache, hole, 1, 0, 0, &reg), -13);
     CHECK(!reg && is_cached(t, memory));
     t->result = 0;
 
@@ -84,8 +74,6 @@ static void failures_come_back_and_exhaustion_evicts(struct transport *t)
 static void leave_pinned_on(struct transport *t)
 {
     rights_and_flags_reach_the_transport(t);
-    if (&opal_accelerator)
-        unflagged_accelerator_memory_is_not_cached(t);
     users_share_one_registration(t);
     CHECK(is_cached(t, memory) && t->rcache->evict(t->rcache) && live(t) == 0);
     failures_come_back_and_exhaustion_evicts(t);
@@ -102,7 +90,7 @@ static void leave_pinned_off(struct transport *t)
     users_share_one_registration(t);
     CHECK_EQ(live(t), 0);
 
-    /* Nobody reports unmaps, so pages must not stay findable after their user has left. */
+    /* No wider registration keeps pages pinned after their user has left. */
     struct pinned *left = hold(t, memory, 2 * PAGE, 0, 0);
     struct pinned *stays = hold(t, memory + PAGE, 2 * PAGE, 0, 0);
     release(t, left);
@@ -124,20 +112,99 @@ static void named_caches(struct transport *t)
     transport_close(&stranger);
 }
 
-/* Open MPI's own hook reports the unmaps. */
-static void count_stale_rounds(struct transport *t)
+enum { SHARERS = 12, TRAYS = 4, EXCHANGES = 20000 };
+static struct pinned *_Atomic trays[TRAYS];
+static pthread_barrier_t all_sharers;
+
+/* Leaves its own hold on a tray, and releases the one that it finds there. */
+static void *exchange_holds(void *argument)
 {
-    int stale = 0;
-    for (char round = 1; round <= 20; round++) {
-        *memory = round;
-        use(t, memory);
-        struct pinned *pinned = hold(t, memory, 1, 0, 0);
-        stale += ring_read_byte(&t->ring, pinned->slot, memory) != round;
-        release(t, pinned);
-        CHECK_OK(munmap(memory, PAGE));
-        map_pages_at(memory, 1);
+    struct transport *t = argument;
+    pthread_barrier_wait(&all_sharers);
+    for (int i = 0; i < EXCHANGES; i++) {
+        struct pinned *pinned = hold(t, memory + i % 2 * 2 * PAGE, 1, 0, 0);
+        if (i % 3)
+            pinned = atomic_exchange(&trays[i / 2 % TRAYS], pinned);
+        /* Entries die while they are held, so that a hold released too soon frees a key in use. */
+        if (i % 500 == 0)
+            t->rcache->invalidate_range(t->rcache, memory, 4 * PAGE);
+        if (pinned) {
+            CHECK(t->ring.taken[(uintptr_t) pinned->slot]);
+            release(t, pinned);
+        }
     }
-    printf("stale rounds: %d.\n", stale);
+    return NULL;
+}
+
+static void exchange_on_many_threads(struct transport *t)
+{
+    pthread_t threads[SHARERS];
+    for (int i = 0; i < SHARERS; i++)
+        CHECK_OK(pthread_create(&threads[i], NULL, exchange_holds, t));
+    for (int i = 0; i < SHARERS; i++)
+        CHECK_OK(pthread_join(threads[i], NULL));
+}
+
+static void holds_change_threads(struct transport *t)
+{
+    CHECK_OK(pthread_barrier_init(&all_sharers, NULL, SHARERS));
+    exchange_on_many_threads(t);
+    while (t->rcache->evict(t->rcache))
+        ;
+    CHECK(live(t) > 0);
+    for (int i = 0; i < TRAYS; i++)
+        release(t, atomic_exchange(&trays[i], NULL));
+    while (t->rcache->evict(t->rcache))
+        ;
+    CHECK_EQ(live(t), 0);
+    /* Finalize takes back the holds of threads that have ended. */
+    exchange_on_many_threads(t);
+}
+
+static _Thread_local long locks_taken;
+
+/* The program is linked with -rdynamic, so the component's calls arrive here. */
+int pthread_mutex_lock(pthread_mutex_t *mutex)
+{
+    static int (*_Atomic next)(pthread_mutex_t *);
+    if (!next)
+        next = dlsym(RTLD_NEXT, "pthread_mutex_lock");
+    locks_taken++;
+    return next(mutex);
+}
+
+static void count_locks_of_hits(struct transport *t)
+{
+    use(t, memory);
+    long before = locks_taken;
+    for (int i = 0; i < 100; i++)
+        use(t, memory);
+    printf("locks: %ld.\n", locks_taken - before);
+}
+
+/* Run with an idle timeout, which only the reaper can keep. */
+static void idle_entries_go(struct transport *t)
+{
+    use(t, memory);
+    while (live(t) > 0)
+        usleep(1000);
+}
+
+static int print_library(struct dl_phdr_info *object, size_t size, void *unused)
+{
+    (void) size, (void) unused;
+    char path[PATH_MAX];
+    if (strstr(object->dlpi_name, "/libpincache.so") && realpath(object->dlpi_name, path))
+        printf("library: %s\n", path);
+    return 0;
+}
+
+static void hit_once(struct transport *t)
+{
+    use(t, memory);
+    use(t, memory);
+    CHECK_EQ(t->ring.pins, 1);
+    dl_iterate_phdr(print_library, NULL);
 }
 
 static struct abi_module *_Atomic victim;
@@ -177,8 +244,13 @@ static const struct {
     const char *name;
     void (*run)(struct transport *);
 } scenarios[] = {
-    {"leave-pinned-on", leave_pinned_on}, {"leave-pinned-off", leave_pinned_off},
-    {"named-caches", named_caches},       {"stale-rounds", count_stale_rounds},
+    {"leave-pinned-on", leave_pinned_on},
+    {"leave-pinned-off", leave_pinned_off},
+    {"named-caches", named_caches},
+    {"holds-change-threads", holds_change_threads},
+    {"locks", count_locks_of_hits},
+    {"idle-entries-go", idle_entries_go},
+    {"hit-once", hit_once},
     {"finalize-race", hooks_race_with_finalize},
 };
 
@@ -187,6 +259,9 @@ int main(int argc, char **argv)
     CHECK_EQ(argc, 2);
     if (strcmp(argv[1], "unknown-layout") == 0)
         mca_rcache_base_registration_t_class.instance_size += 24;
+    /* As on aarch64. Open MPI only allocates by it. */
+    if (getenv("PRETEND_MUTEX_SIZE"))
+        opal_mutex_t_class.instance_size = (size_t) atoi(getenv("PRETEND_MUTEX_SIZE"));
     int provided, ran = 0;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
     memory = map_pages(4);

@@ -14,7 +14,7 @@ conda=${PINCACHE_CONDA_PREFIX:?must name a conda environment with Open MPI 5.0 a
 work=$(realpath -m "${CARGO_TARGET_DIR:-target}/system-host")
 only=${1:-}
 declare -A bin=([4.1]=/usr/bin [5.0]=$conda/bin)
-strict=(-O1 -g -pthread -Wall -Wextra -Werror -Icapi/include -Icapi/openmpi -Icapi/tests)
+strict=(-D_GNU_SOURCE -O1 -g -pthread -Wall -Wextra -Werror -Icapi/include -Icapi/openmpi -Icapi/tests)
 export OMPI_CC=${CC:-cc}
 
 # mpi4py's tests are only in its source distribution.
@@ -28,15 +28,17 @@ fetch_mpi4py_tests() {
 }
 
 build() {
-    local series mpicc
+    local series mpicc program
     make -s install-lib DESTDIR= PREFIX="$work/prefix"
     for series in 4.1 5.0; do
         mpicc=${bin[$series]}/mpicc
         make -s install-openmpi DESTDIR= MPICC="$mpicc" OPENMPI_CFLAGS=-Werror PREFIX="$work/$series"
-        make -s install-openmpi DESTDIR= MPICC="$mpicc" PREFIX="$work/$series/control" \
-            OPENMPI_CFLAGS=-DPINCACHE_TEST_IGNORE_INVALIDATION
         "$mpicc" "${strict[@]}" "$here/threads.c" -o "$work/$series/threads"
-        "$mpicc" "${strict[@]}" "$here/operations.c" -lopen-pal -o "$work/$series/operations"
+        for program in operations staleness accelerator; do
+            "$mpicc" "${strict[@]}" "$here/$program.c" -rdynamic -lopen-pal -o "$work/$series/$program"
+        done
+        "$mpicc" "${strict[@]}" "$here/sharing.c" -lopen-pal -o "$work/$series/sharing" \
+            -L"$work/prefix/lib" -Wl,-rpath,"$work/prefix/lib" -lpincache
         "$mpicc" "${strict[@]}" "$here/operations.c" -lopen-pal -o "$work/$series/pretend-6.0" \
             -DPRETEND_VERSION='"6.0.0"' -rdynamic
     done
@@ -81,12 +83,111 @@ scenario() {
     says 'pincache: hits='
 }
 
+# alone SERIES MPIRUN_ARGUMENT...
+alone() {
+    mpi "$1" -n 1 --mca btl self "${@:2}"
+}
+
+# routes_are PATTERN ROUTE...: see staleness.c, which tries four ways by each.
+routes_are() {
+    local route
+    for route in "${@:2}"; do says "^$route: $1\$"; done
+}
+
 never_stale() {
-    scenario "$1" stale-rounds
-    says 'stale rounds: 0\.'
-    says 'pincache: hits=20 '
-    component_prefix=$work/$1/control scenario "$1" stale-rounds
-    says 'stale rounds: 19\.'
+    alone "$1" "$work/$1/staleness"
+    routes_are 'stale=0 cached=4' libc syscall inline
+    says 'truncate: stale=0 cached=0'
+    rcache=grdma alone "$1" "$work/$1/staleness"
+    routes_are 'stale=4 cached=4' syscall inline
+    says 'truncate: stale=1 '
+}
+
+never_stale_without_leave_pinned() {
+    local held=(--mca mpi_leave_pinned 0 "$work/$1/staleness" held)
+    alone "$1" "${held[@]}"
+    routes_are 'stale=0 cached=4' libc syscall inline
+    alone "$1" --mca rcache_pincache_monitor external "${held[@]}"
+    routes_are 'stale=0 cached=0' libc syscall inline truncate
+    alone "$1" --mca mpi_leave_pinned 0 --mca rcache_pincache_leave_pinned on "$work/$1/staleness"
+    routes_are 'stale=0 cached=4' libc syscall inline
+    rcache=grdma alone "$1" "${held[@]}"
+    routes_are 'stale=4 cached=4' libc syscall inline
+}
+
+# Open MPI's hook sees neither what mmap nor what mremap puts in the place of other pages.
+each_source_works_alone() {
+    alone "$1" "$work/$1/staleness" deaf
+    routes_are 'stale=0 cached=4' libc syscall inline
+    alone "$1" --mca rcache_pincache_monitor external "$work/$1/staleness"
+    routes_are 'stale=[0-2] cached=4' libc
+    alone "$1" --mca rcache_pincache_monitor external "$work/$1/staleness" deaf
+    routes_are 'stale=4 cached=4' libc syscall inline
+}
+
+accelerator_memory() {
+    alone "$1" "$work/$1/accelerator" rounds
+    routes_are 'stale=0 pins=10' flagged unflagged
+    alone "$1" "$work/$1/accelerator" constant-id
+    routes_are 'stale=9 pins=[01]' flagged unflagged
+    alone "$1" --mca rcache_pincache_cache_shared_mappings on "$work/$1/accelerator" unidentified
+    routes_are 'stale=0 pins=20' 'no id' 'no range'
+    [ "$1" = 5.0 ] || return 0
+    routes_are 'stale=0 pins=20' unified
+    # 5.0 has no headers here. That grdma can use the stand-in shows that the table's layout is right.
+    rcache=grdma alone "$1" "$work/$1/accelerator" rounds
+    routes_are 'stale=0 pins=10' flagged
+}
+
+hits_take_no_lock() {
+    scenario "$1" locks
+    says 'locks: 0\.'
+    rcache=grdma alone "$1" "$work/$1/operations" locks
+    says 'locks: [1-9]'
+}
+
+every_setting_is_a_parameter() {
+    OMPI_MCA_mca_base_component_path=$work/$1/lib/openmpi \
+        "${bin[$1]}/ompi_info" --param rcache pincache --level 9 --parsable >"$work/output"
+    # shellcheck disable=SC2016 # Markdown's backquotes
+    diff <(sed -n 's/^| `\([a-z_]*\)` |.*| the \(cache\|budget\) |$/\1/p' docs/settings.md | sort) \
+        <(sed -n 's/^mca:rcache:pincache:param:rcache_pincache_\([a-z_]*\):value:.*/\1/p' "$work/output" | sort)
+    says rcache_pincache_monitor
+}
+
+shares_with_the_program() {
+    local limited=(-x PINCACHE_PROCESS_BUDGET=on -x PINCACHE_MAX_REGIONS=1)
+    alone "$1" "${limited[@]}" "$work/$1/sharing"
+    says 'monitor=hooks\+userfaultfd component=0 program=1'
+    alone "$1" "${limited[@]}" --mca rcache_pincache_max_regions 5 "$work/$1/sharing"
+    says 'monitor=hooks\+userfaultfd component=1 program=1'
+}
+
+# from_home COMPONENT MPIRUN_ARGUMENT...: runs a copy of that one file, from ~/.openmpi/components.
+from_home() {
+    install -D "$1" "$work/home/.openmpi/components/mca_rcache_pincache.so"
+    HOME=$work/home on_loopback /usr/bin/mpirun --allow-run-as-root -n 1 --mca rcache pincache \
+        --mca pml ob1 --mca btl self --mca oob_tcp_if_include lo "${@:2}" "$work/4.1/operations" hit-once 2>&1 |
+        tee "$work/output"
+    says 'scenario passed'
+}
+
+finds_a_library_or_uses_its_own() {
+    local file=lib/openmpi/mca_rcache_pincache.so moved=$work/moved$work/nowhere
+    from_home "$work/4.1/$file"
+    says "^library: $work/4.1/lib/"
+
+    make -s install-openmpi DESTDIR="$work/moved" PREFIX="$work/nowhere" MPICC=/usr/bin/mpicc
+    component_prefix=$moved scenario 4.1 hit-once
+    says "^library: $moved/lib/"
+
+    # It stands for an older library, which lacks functions, and for none.
+    mkdir -p "$work/older"
+    echo 'int pincache_create(void) { return -1; }' | "$OMPI_CC" -shared -fPIC -xc - -o "$work/older/libpincache.so.0"
+    from_home "$moved/$file" -x LD_LIBRARY_PATH="$work/older"
+    ! grep library: "$work/output" || return 1
+    from_home "$moved/$file"
+    ! grep "library: $work" "$work/output"
 }
 
 # refuses SERIES MESSAGE MPIRUN_ARGUMENT...
@@ -97,8 +198,8 @@ refuses() {
 }
 
 stands_aside_unless_selected() {
-    rcache=^grdma scenario "$1" stale-rounds
-    rcache='' mpi "$1" -n 1 --mca btl self "$work/$1/operations" stale-rounds
+    rcache=^grdma scenario "$1" hit-once
+    rcache='' mpi "$1" -n 1 --mca btl self "$work/$1/operations" hit-once
     says 'scenario passed'
     ! grep pincache: "$work/output"
 }
@@ -174,19 +275,30 @@ try "make install with DESTDIR" staged_install
 try "libfabric example" libfabric_example
 try "layouts match Open MPI's headers" layouts_match_the_headers
 try "the component exports one symbol" component_exports_one_symbol
+try "the component finds a library, or uses its own" finds_a_library_or_uses_its_own
 for series in 4.1 5.0; do
     operations=$work/$series/operations
     try "$series: leave-pinned on" scenario $series leave-pinned-on
     try "$series: leave-pinned off" scenario $series leave-pinned-off --mca mpi_leave_pinned 0
     try "$series: named caches" scenario $series named-caches --mca rcache_pincache_max_regions 1
     try "$series: hooks race with finalize" scenario $series finalize-race -x MALLOC_PERTURB_=165
-    try "$series: never stale, and the control is" never_stale $series
+    try "$series: holds change threads" scenario $series holds-change-threads -x MALLOC_PERTURB_=165
+    try "$series: hits take no lock, and grdma's do" hits_take_no_lock $series
+    try "$series: never stale, and grdma is" never_stale $series
+    try "$series: never stale with leave-pinned off, and grdma is" never_stale_without_leave_pinned $series
+    try "$series: each source of unmaps works alone" each_source_works_alone $series
+    try "$series: accelerator memory, on a stand-in" accelerator_memory $series
+    try "$series: every setting is a parameter" every_setting_is_a_parameter $series
+    try "$series: an idle timeout starts the reaper" scenario $series idle-entries-go --mca rcache_pincache_idle_timeout 20ms
+    try "$series: shares a monitor and a budget with the program" shares_with_the_program $series
+    try "$series: accepts aarch64's mutex" scenario $series hit-once -x PRETEND_MUTEX_SIZE=72
+    try "$series: refuses a larger mutex" refuses $series 'mutexes of 80' -x PRETEND_MUTEX_SIZE=80 "$operations" hit-once
     try "$series: refuses an unknown layout" refuses $series 'unknown layout: registrations of 20[08] bytes' \
         "$operations" unknown-layout
     try "$series: refuses an unknown version" refuses $series '6\.0\.0 has an unknown layout' \
-        "$work/$series/pretend-6.0" stale-rounds
+        "$work/$series/pretend-6.0" hit-once
     try "$series: refuses a bad setting" refuses $series plenty \
-        --mca rcache_pincache_max_bytes plenty "$operations" stale-rounds
+        --mca rcache_pincache_max_bytes plenty "$operations" hit-once
     try "$series: stands aside unless selected" stands_aside_unless_selected $series
     try "$series: MPI_THREAD_MULTIPLE" thread_multiple $series
     try "$series: the manual's program" manual_runs $series

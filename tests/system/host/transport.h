@@ -96,6 +96,30 @@ static inline void use(struct transport *transport, void *addr)
     release(transport, hold(transport, addr, 1, 0, 0));
 }
 
+/* The byte that a transfer from `addr` would send. */
+static inline char read_through_cache(struct transport *transport, char *addr, uint32_t flags)
+{
+    struct pinned *pinned = hold(transport, addr, 1, flags, 0);
+    char byte = ring_read_byte(&transport->ring, pinned->slot, addr);
+    release(transport, pinned);
+    return byte;
+}
+
+/* Gives a file new pages, with no call that names their address. */
+static inline void renew_file(int file, size_t len)
+{
+    CHECK(ftruncate(file, 0) == 0 && ftruncate(file, (off_t) len) == 0);
+}
+
+static inline char *map_file(int *file, size_t len)
+{
+    *file = memfd_create("pages", 0);
+    renew_file(*file, len);
+    char *memory = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, *file, 0);
+    CHECK(memory != MAP_FAILED);
+    return memory;
+}
+
 static inline int is_cached(struct transport *transport, void *addr)
 {
     struct abi_registration *reg;

@@ -1,0 +1,36 @@
+#include "library.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+struct library library;
+
+static bool bind_shared(void)
+{
+    /* One that the process has loaded already comes first, and then the component's run path. */
+    void *shared = dlopen(PINCACHE_SONAME, RTLD_NOW | RTLD_LOCAL);
+    if (!shared)
+        return false;
+#define AND_FOUND(name) &&(library.name = dlsym(shared, "pincache_" #name))
+    if (true LIBRARY_FUNCTIONS(AND_FOUND))
+        return true;
+    dlclose(shared);
+    return false;
+}
+
+static void bind(void)
+{
+    if (bind_shared())
+        return;
+    /* Leave no message for the program's next dlerror(). */
+    dlerror();
+#define OWN(name) .name = pincache_##name,
+    library = (struct library){LIBRARY_FUNCTIONS(OWN)};
+}
+
+void library_bind(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, bind);
+}
