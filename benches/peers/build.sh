@@ -25,6 +25,11 @@ for contender; do
     pincache) compile -DUCX_LIBRARY="\"$(find "$ucx/lib" -maxdepth 2 -name libucs.so.0 | head -n 1)\"" -I"$out/prefix/include" -L"$out/prefix/lib" -Wl,-rpath,"$out/prefix/lib" -lpincache ;;
     ucx) compile -isystem "$ucx/include" -L"$ucx/lib" -Wl,-rpath,"$ucx/lib" -lucs -lucm ;;
     grdma) compile $(mpicc --showme:incdirs | sed 's/[^ ]*/-isystem &/g') $(mpicc --showme:libdirs | sed 's/[^ ]*/-L&/g') -lopen-pal ;;
+    component)
+        make -s -C "$here/../.." install-openmpi PREFIX="$out/prefix" DESTDIR=
+        compile $(mpicc --showme:incdirs | sed 's/[^ ]*/-isystem &/g') $(mpicc --showme:libdirs | sed 's/[^ ]*/-L&/g') -lopen-pal \
+            -DCOMPONENT_PATH="\"$out/prefix/lib/openmpi:$(ompi_info --path pkglibdir --parsable | cut -d: -f3)\""
+        ;;
     bare) compile ;;
     floor)
         "${CC:-cc}" -O2 -Wall -Wextra -Werror -fPIC -shared -o "$out/libempty.so" "$here/empty.c"

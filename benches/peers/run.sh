@@ -38,7 +38,7 @@ for round in $(seq "$ROUNDS"); do
             echo "run.sh: $contender failed on $workload" >&2
             figure=failed
             # A peer's failure is shown in the table. Only ours fails the run.
-            case $driver in pincache | rust) status=1 ;; esac
+            case $driver in pincache | rust | component) status=1 ;; esac
         fi
         printf '%s\t%s\t%s\n' "$workload" "$contender" "$figure"
     done <"$drivers/runs"
