@@ -244,6 +244,18 @@ impl<R: Registrar> Cache<R> {
         self.engine.request(region, options).map(|hold| unsafe { Registration::new(hold) })
     }
 
+    /// The first step of [`acquire`](Self::acquire), for a wrapper whose own fast path must need no stack
+    /// frame. It takes only the commonest hits, so `None` means nothing but "now call `acquire`".
+    #[inline(always)]
+    pub fn acquire_fast(
+        &self,
+        region: Region,
+        options: Options,
+    ) -> Option<Registration<'static, R>> {
+        // SAFETY: as in `acquire`.
+        self.engine.fast_request(region, options).map(|hold| unsafe { Registration::new(hold) })
+    }
+
     /// As [`acquire`](Self::acquire), but never calls the registrar or waits for it. A hit is ready at
     /// once, and a miss is left to a thread of the cache's own. Drop the result to prefetch.
     ///

@@ -5,10 +5,12 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use pincache::{Options, Region, Registration};
+use pincache::{Access, Registration};
 
 use crate::backend::Callbacks;
-use crate::boundary::{Failure, borrow, non_null, or_else, requested, rights, start_of, status};
+use crate::boundary::{
+    Failure, borrow, non_null, or_else, region, requested, rights, start_of, status,
+};
 use crate::cache::pincache_t;
 use crate::request::{options, plain};
 
@@ -72,17 +74,34 @@ pub unsafe extern "C" fn pincache_register(
 ) -> c_int {
     // SAFETY: the header's rules.
     unsafe {
-        if flags != 0 {
-            return pincache_register_with(cache, addr, len, access, flags, ptr::null_mut(), reg);
+        if flags == 0 && hit(cache, addr, len, access, reg) {
+            return 0;
         }
-        status(|| acquire(cache, requested(addr, len)?, plain(rights(access)?), reg))
+        register_slowly(cache, addr, len, access, flags, reg)
     }
+}
+
+/// It has the signature of its caller, which can therefore jump to it.
+///
+/// # Safety
+/// The header's rules.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn register_slowly(
+    cache: *mut pincache_t,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    flags: u32,
+    reg: *mut *mut pincache_reg_t,
+) -> c_int {
+    // SAFETY: this function's contract.
+    unsafe { acquire(cache, addr, len, access, flags, ptr::null_mut(), reg) }
 }
 
 /// Like pincache_register(), with an `argument` for the register callback. A hit ignores it, so it must
 /// not change what a key is good for. Since 0.2.0.
 #[unsafe(no_mangle)]
-#[inline(never)]
 pub unsafe extern "C" fn pincache_register_with(
     cache: *mut pincache_t,
     addr: *mut c_void,
@@ -93,26 +112,58 @@ pub unsafe extern "C" fn pincache_register_with(
     reg: *mut *mut pincache_reg_t,
 ) -> c_int {
     // SAFETY: the header's rules.
-    status(|| unsafe {
-        acquire(cache, requested(addr, len)?, options(access, flags, argument)?, reg)
-    })
+    unsafe {
+        if flags == 0 && hit(cache, addr, len, access, reg) {
+            return 0;
+        }
+        acquire(cache, addr, len, access, flags, argument, reg)
+    }
+}
+
+/// The commonest hits. It leaves bad arguments to the general call, and cannot panic.
+///
+/// # Safety
+/// The header's rules.
+#[inline(always)]
+unsafe fn hit(
+    cache: *mut pincache_t,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    reg: *mut *mut pincache_reg_t,
+) -> bool {
+    // SAFETY: this function's contract.
+    let (Some(cache), Some(access)) = (unsafe { cache.as_ref() }, Access::from_bits(access)) else {
+        return false;
+    };
+    if reg.is_null() || addr.is_null() {
+        return false;
+    }
+    let hold = cache.acquire_fast(region(addr, len), plain(access));
+    // SAFETY: this function's contract.
+    hold.map(|hold| unsafe { reg.write(hold.into_raw().cast().as_ptr()) }).is_some()
 }
 
 /// # Safety
 /// The header's rules.
-#[inline(always)]
+#[inline(never)]
 unsafe fn acquire(
     cache: *mut pincache_t,
-    region: Region,
-    options: Options,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+    flags: u32,
+    argument: *mut c_void,
     reg: *mut *mut pincache_reg_t,
-) -> Result<(), Failure> {
-    // SAFETY: this function's contract.
-    unsafe {
-        let (cache, out) = (borrow(cache, "cache")?, non_null(reg, "reg")?);
-        out.write(cache.acquire(region, options)?.into_raw().cast().as_ptr());
-    }
-    Ok(())
+) -> c_int {
+    status(|| {
+        // SAFETY: this function's contract.
+        let (cache, out) = (unsafe { borrow(cache, "cache") }?, non_null(reg, "reg")?);
+        let hold = cache.acquire(requested(addr, len)?, options(access, flags, argument)?)?;
+        // SAFETY: this function's contract.
+        unsafe { out.write(hold.into_raw().cast().as_ptr()) };
+        Ok(())
+    })
 }
 
 /// Like pincache_register(), but never registers: gives -ENOENT if the cache has nothing that fits.

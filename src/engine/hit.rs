@@ -1,4 +1,4 @@
-//! The hit path: look the entry up, hold it, and check that it is still the one.
+//! The general hit: look the entry up, hold it, and check that it is still the one.
 
 use super::Engine;
 use super::miss::Miss;
@@ -19,82 +19,54 @@ type Sighting<'a> = (Candidate<'a>, Snapshot);
 impl Engine {
     #[inline(always)]
     pub(crate) fn request(&self, region: Region, options: Options) -> Result<Hold, Error> {
-        match self.quick_request(region, options) {
+        match self.fast_request(region, options) {
             Some(hold) => Ok(hold),
-            None => self.request_slowly(region, options),
+            None => self.request_slowly(region, &{ options }),
         }
     }
 
     /// The part of a request that needs no registrar. `None` is a miss, which it does not count.
     #[inline(always)]
     pub(crate) fn hit(&self, region: Region, options: Options) -> Result<Option<Hold>, Error> {
-        match self.quick_request(region, options) {
+        match self.fast_request(region, options) {
             Some(hold) => Ok(Some(hold)),
-            None => self.hit_slowly(region, options),
+            None => self.hit_slowly(region, &{ options }),
         }
-    }
-
-    #[inline(always)]
-    fn quick_request(&self, region: Region, options: Options) -> Option<Hold> {
-        let is_ordinary =
-            options.mode == Mode::Cached && !options.is_exact && !options.has_forbidden_rights();
-        if is_ordinary { self.quick_hit(region, options.access, Lookup::Hit) } else { None }
     }
 
     #[inline(always)]
     pub(crate) fn find(&self, region: Region, access: Access) -> Option<Hold> {
-        self.quick_hit(region, access, Lookup::Found).or_else(|| self.find_slowly(region, access))
-    }
-
-    /// The common case: the monitor has nothing to say, the thread has been here before, and the
-    /// entry is cached host memory.
-    ///
-    /// Among many regions its instruction count matters more than its atomics, since that decides
-    /// whether the processor can overlap the cache misses of consecutive requests.
-    #[inline(always)]
-    fn quick_hit(&self, region: Region, access: Access, lookup: Lookup) -> Option<Hold> {
-        let record = self.store.hazards.own()?;
-        let (start, end) = (region.addr(), region.addr().wrapping_add(region.len()));
-        if end <= start || !self.check.passes() {
-            return None;
-        }
-        let serves =
-            |entry: Candidate<'_>| entry.covers(start, end) && entry.access().serves(access);
-        let guess = self.store.tree.best_guess(start, end).map(|entry| (entry, entry.state.load()));
-        let (entry, seen) = match guess {
-            Some((entry, seen)) if seen.takes_hazards() && serves(entry) => (entry, seen),
-            _ => self.search(region, access).filter(|(_, seen)| seen.takes_hazards())?,
-        };
-        // SAFETY: the record is this thread's in this store, and `seen` takes hazards.
-        let hold = unsafe { Hold::acquire(record, entry, seen) }?;
-        if !serves(entry) {
-            return None;
-        }
-        record.count(lookup);
-        Some(hold)
+        self.fast_hit(region, access, Lookup::Found).or_else(|| self.find_slowly(region, access))
     }
 
     #[inline(never)]
-    fn request_slowly(&self, region: Region, options: Options) -> Result<Hold, Error> {
-        let _no_cancel = NoCancel::new();
-        let mut pace = RoomWait::default();
+    fn request_slowly(&self, region: Region, options: &Options) -> Result<Hold, Error> {
+        match self.attempt(region, options, None) {
+            Err(error) if self.should_wait(options, &error) => {
+                self.request_patiently(region, options)
+            }
+            result => result,
+        }
+    }
+
+    #[cold]
+    fn request_patiently(&self, region: Region, options: &Options) -> Result<Hold, Error> {
+        let (_no_cancel, mut pace) = (NoCancel::new(), RoomWait::default());
         loop {
-            match self.attempt(region, &options, None) {
-                Err(error) if self.should_wait(&options, &error) => {
-                    pace.wait(&self.budget, || false)
-                }
+            pace.wait(&self.budget, || false);
+            match self.attempt(region, options, None) {
+                Err(error) if self.should_wait(options, &error) => {}
                 result => return result,
             }
         }
     }
 
     #[inline(never)]
-    fn hit_slowly(&self, region: Region, options: Options) -> Result<Option<Hold>, Error> {
-        let _no_cancel = NoCancel::new();
-        Ok(self.look(region, &options)?.ok())
+    fn hit_slowly(&self, region: Region, options: &Options) -> Result<Option<Hold>, Error> {
+        Ok(self.look(region, options)?.ok())
     }
 
-    /// A whole request, but for waiting for room. The caller keeps the thread from being cancelled.
+    /// A whole request, but for waiting for room.
     pub(crate) fn attempt(
         &self,
         region: Region,
@@ -121,18 +93,30 @@ impl Engine {
         if region.len() > self.policy.longest {
             return Err(Cause::TooLarge(region, self.policy.longest).into());
         }
-        let is_monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
         let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
-        if is_monitored
-            && mode == Mode::Cached
-            && let Some(sighting) = self.search_where(region, access, fits)
+        let search = || (mode == Mode::Cached).then(|| self.search_where(region, access, fits))?;
+        // While the check passes, only an entry that takes no hazards needs more than that.
+        let quiet = self.check.passes().then(search);
+        if let Some(Some(sighting @ (_, seen))) = quiet
+            && seen.takes_hazards()
             && let Some(hold) = self.hold_checked(sighting, region, access)?
             && fits(*hold.entry())
         {
             self.count(Lookup::Hit);
             return Ok(Ok(hold));
         }
-        Ok(Err(Miss { asked: region, pages, is_monitored }))
+        let no_cancel = NoCancel::new();
+        let is_monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
+        if is_monitored
+            && !matches!(quiet, Some(None))
+            && let Some(sighting) = search()
+            && let Some(hold) = self.hold_checked(sighting, region, access)?
+            && fits(*hold.entry())
+        {
+            self.count(Lookup::Hit);
+            return Ok(Ok(hold));
+        }
+        Ok(Err(Miss { asked: region, pages, is_monitored, no_cancel }))
     }
 
     #[inline(never)]
@@ -195,6 +179,7 @@ impl Engine {
     }
 
     /// Holds the entry if it still serves the request and, for device memory, its allocation lives.
+    #[inline(always)]
     fn hold_checked(
         &self,
         (entry, seen): Sighting<'_>,

@@ -19,6 +19,8 @@ use crate::{Access, Error, Mode, Options, Region};
 /// Less than this is touched or pinned in about the time that threads take to start.
 const LARGE: usize = 4 << 20;
 const MAX_THREADS: usize = 8;
+/// About as many loads as a processor can have waiting for memory.
+const PREFETCHED_AT_ONCE: usize = 16;
 
 /// A range that one registration is to serve. `E` is an engine, or a reference to one.
 pub(crate) struct Part<E> {
@@ -48,12 +50,17 @@ impl<'a> List<&'a Engine> {
             let mut rest = whole;
             loop {
                 let region = engine.first_part(rest)?;
-                let hold = engine.hit(region, options)?;
-                list.push(Part { engine, buffer, region, hold, witness: None })?;
+                list.push(Part { engine, buffer, region, hold: None, witness: None })?;
                 rest = Region::between(region.end(), rest.end());
                 if rest.is_empty() {
                     break;
                 }
+            }
+        }
+        for parts in list.parts.chunks_mut(PREFETCHED_AT_ONCE) {
+            Engine::prefetch(parts.iter().map(|part| (part.engine, part.region)));
+            for part in parts {
+                part.hold = part.engine.hit(part.region, options)?;
             }
         }
         Ok(list)

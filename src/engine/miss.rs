@@ -9,6 +9,7 @@ use crate::entry::hazard::Lookup;
 use crate::entry::state::{Lifetime, Snapshot};
 use crate::entry::{Candidate, Descriptor, EntryPtr, Reference};
 use crate::error::Cause;
+use crate::os::cancel::NoCancel;
 use crate::os::exit;
 use crate::store::hold::Hold;
 use crate::{Error, Mode, Options, Region};
@@ -34,12 +35,13 @@ pub(super) struct Miss {
     pub(super) pages: Region,
     /// The monitor could vouch for the host entries just now.
     pub(super) is_monitored: bool,
+    pub(super) no_cancel: NoCancel,
 }
 
 impl Engine {
     pub(super) fn miss(
         &self,
-        Miss { asked, pages, is_monitored }: Miss,
+        Miss { asked, pages, is_monitored, no_cancel: _no_cancel }: Miss,
         options: &Options,
         witness: Option<&Witness>,
     ) -> Result<Hold, Error> {

@@ -3,7 +3,7 @@
 //!
 //! | Path | File | Locks |
 //! |---|---|---|
-//! | hit, `find` | [`hit`] | none |
+//! | hit, `find` | [`fast_hit`], [`hit`] | none |
 //! | release | [`store::hold`](crate::store::hold) | none, unless it decides the entry's fate |
 //! | invalidation | `store::invalidate` | none, ever |
 //! | miss | [`miss`], [`widening`], [`merge`], [`extent`], [`overlap`], [`admission`] | the budget's |
@@ -15,6 +15,7 @@
 mod admission;
 mod device;
 mod extent;
+mod fast_hit;
 mod hit;
 mod list;
 mod maintenance;

@@ -6,27 +6,27 @@
 //! - A scan does not come back later for an entry that it finds in use. It *promotes* the slot: it
 //!   adds a reference to the entry, and marks the slot. The release swaps the slot, so it either sees
 //!   the mark and drops that reference, or comes first and makes the marking fail.
-//! - A scan reads few slots. An entry has one set of slots in each record, and its state word says
+//! - A scan reads few slots. An entry has a short run of slots in each record, and its state word says
 //!   which groups of threads have used it.
 //! - A slot also has the entry's generation. A scan passes over a slot that was meant for an earlier
 //!   one, so a hit that is about to be refused is never taken for a holder.
 //!
 //! Async-signal-safe, but for making and dropping records and finding a thread's own.
 
-use std::array;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::clock::Clock;
 use super::payload::{Candidate, Entry, EntryPtr};
 use super::state::{GENERATION_BITS, Groups, Snapshot};
-use super::thread_id::{self, MAX_THREADS};
+use super::thread_id::{self, FIRST_ID, MAX_THREADS};
 use crate::sync::{
     AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, fill, seq_cst, size, try_box,
 };
 use crate::tree::ITEM_ALIGN;
 
-const SETS: usize = size(64, 1);
+/// So many that an entry's first slot is seldom another's. Looking further costs a mispredicted branch.
+const SLOTS: usize = size(1024, 1);
 const WAYS: usize = size(4, 1);
 const PROMOTED: usize = 1;
 
@@ -82,9 +82,9 @@ pub(crate) enum Lookup {
 }
 
 /// One thread's slots in one cache. Aligned so that a slot can find its record.
-#[repr(C, align(4096))]
+#[repr(C, align(16384))]
 pub(crate) struct HazardRecord {
-    sets: [[HazardSlot; WAYS]; SETS],
+    slots: [HazardSlot; SLOTS + WAYS - 1],
     pub(crate) group: Groups,
     lookups: [Counter; 3],
     /// The budget's, which a release would otherwise have to look up far from the entry.
@@ -103,20 +103,14 @@ impl HazardRecord {
     }
 
     #[inline(always)]
-    fn set_of(&self, entry: EntryPtr) -> &[HazardSlot; WAYS] {
-        &self.sets[entry.as_raw().addr().get() / ITEM_ALIGN % SETS]
+    fn slots_for(&self, entry: EntryPtr) -> &[HazardSlot] {
+        &self.slots[entry.as_raw().addr().get() / ITEM_ALIGN % SLOTS..][..WAYS]
     }
 
     /// An empty slot in which a scan for `entry` will look.
     #[inline(always)]
     pub(crate) fn free_slot(&self, entry: EntryPtr) -> Option<NonNull<HazardSlot>> {
-        // Out of line, so that the usual case is a single load and test.
-        #[inline(never)]
-        fn among(slots: &[HazardSlot; WAYS]) -> Option<&HazardSlot> {
-            slots[1..].iter().find(|slot| slot.is_free())
-        }
-        let set = self.set_of(entry);
-        let slot = if set[0].is_free() { &set[0] } else { among(set)? };
+        let slot = self.slots_for(entry).iter().find(|slot| slot.is_free())?;
         // Derived from the whole record, for `around`.
         Some(NonNull::from(self).cast().with_addr(NonNull::from(slot).addr()))
     }
@@ -127,9 +121,10 @@ impl HazardRecord {
     }
 }
 
-/// The records of one cache, by [thread id](thread_id).
+/// The records of one cache.
 pub(crate) struct HazardRecords {
-    by_thread: [AtomicPtr<HazardRecord>; MAX_THREADS],
+    /// By [`thread_id::current`]. The places of threads with no id stay null.
+    by_thread: [AtomicPtr<HazardRecord>; FIRST_ID + MAX_THREADS],
     /// One more than the highest id that has a record.
     len: seq_cst::AtomicU64,
     pub(crate) clock: Arc<Clock>,
@@ -152,8 +147,9 @@ impl HazardRecords {
     /// This thread's record, if it has one already and is not inside a callback.
     #[inline(always)]
     pub(crate) fn own(&self) -> Option<&HazardRecord> {
-        // SAFETY: a record is freed only with `self`. Only the id's owner writes the pointer.
-        unsafe { self.by_thread.get(thread_id::current())?.load(Relaxed).as_ref() }
+        // SAFETY: there is a place for each value. A record is freed only with `self`, and only the id's
+        // owner writes the pointer.
+        unsafe { self.by_thread.get_unchecked(thread_id::current()).load(Relaxed).as_ref() }
     }
 
     /// `None` if there is no id or no memory for one. The thread then counts references.
@@ -163,15 +159,15 @@ impl HazardRecords {
 
     #[cold]
     fn create(&self) -> Option<&HazardRecord> {
-        let id = thread_id::claim();
-        let place = self.by_thread.get(id)?;
+        let id = thread_id::claim()?;
+        let place = &self.by_thread[FIRST_ID + id];
         // The id's last owner may have left a record.
         if place.load(Relaxed).is_null() {
-            let slot = |_| HazardSlot(seq_cst::AtomicPtr::new(ptr::null_mut()));
+            let slot = || HazardSlot(seq_cst::AtomicPtr::new(ptr::null_mut()));
             // SAFETY: it writes each field.
             let record = unsafe {
                 try_box(|new: *mut HazardRecord| {
-                    fill(&raw mut (*new).sets, || array::from_fn(slot));
+                    fill(&raw mut (*new).slots, slot);
                     (&raw mut (*new).group).write(Groups::of_thread(id));
                     (&raw mut (*new).lookups).write(Default::default());
                     (&raw mut (*new).clock).write(self.clock.clone());
@@ -189,7 +185,7 @@ impl HazardRecords {
             .iter()
             .flat_map(|group| (group..self.len.load(SeqCst) as usize).step_by(Groups::COUNT))
             // SAFETY: a record is freed only with `self`.
-            .filter_map(|id| unsafe { self.by_thread[id].load(Acquire).as_ref() })
+            .filter_map(|id| unsafe { self.by_thread[FIRST_ID + id].load(Acquire).as_ref() })
     }
 
     /// The slots of `groups` that have `entry` as it was `seen`, promoted or not.
@@ -201,7 +197,7 @@ impl HazardRecords {
     ) -> impl Iterator<Item = &HazardSlot> {
         let (entry, value) = (entry.ptr(), tagged(entry.ptr(), seen).addr());
         self.in_groups(groups)
-            .flat_map(move |record| record.set_of(entry))
+            .flat_map(move |record| record.slots_for(entry))
             .filter(move |slot| slot.0.load(SeqCst).addr() & !PROMOTED == value)
     }
 

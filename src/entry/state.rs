@@ -160,6 +160,12 @@ impl Snapshot {
         !self.any(NO_HAZARDS)
     }
 
+    /// It takes hazards, and a scan will look at the slots of `group`.
+    #[inline(always)]
+    pub(crate) fn expects_hazards(self, group: Groups) -> bool {
+        self.takes_hazards() && self.any(group.0)
+    }
+
     pub(crate) fn references(self) -> u64 {
         (self.0 & REFERENCES) / ONE_REFERENCE
     }
@@ -330,6 +336,13 @@ impl State {
     pub(crate) fn confirm_hazard(&self, seen: Snapshot, group: Groups) -> bool {
         let now = Snapshot(self.0.load(SeqCst));
         now.0 == seen.0 | group.0 || self.join(now, seen, group)
+    }
+
+    /// As [`Self::confirm_hazard`], for a `seen` that has the caller's group. False proves nothing.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) fn is_unchanged(&self, seen: Snapshot) -> bool {
+        self.0.load(SeqCst) == seen.0
     }
 
     /// The word has changed, or lacks the group.

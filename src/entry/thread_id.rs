@@ -1,19 +1,22 @@
 //! Gives each living thread a small id, which picks its hazard record in every cache.
 //!
-//! The same thread-local word says whether the thread is inside a callback, so that one comparison
-//! sends both threads without an id and reentrant requests off the fast path.
+//! The same thread-local word says whether the thread is inside a callback, so that one empty place in
+//! the table of records sends both threads without an id and reentrant requests off the fast path.
 
 use std::cell::Cell;
 use std::num::NonZeroUsize;
 
+use crate::os::thread_word;
 use crate::sync::{Acquire, AtomicBool, Relaxed, Release, size};
 
 pub(super) const MAX_THREADS: usize = size(2048, 4);
 
-const NOT_CLAIMED: usize = usize::MAX;
+const NOT_CLAIMED: usize = 0;
 /// All ids were taken, or the thread is exiting.
-const UNAVAILABLE: usize = usize::MAX - 1;
-const IN_CALLBACK: usize = usize::MAX - 2;
+const UNAVAILABLE: usize = 1;
+const IN_CALLBACK: usize = 2;
+/// The word of the thread with id 0.
+pub(super) const FIRST_ID: usize = 3;
 
 /// How many of a thread's callbacks can be told apart. Beyond that, every budget counts as in one.
 const KNOWN_CALLBACKS: usize = 4;
@@ -24,12 +27,11 @@ pub(crate) struct BudgetId(pub(super) NonZeroUsize);
 
 /// It has no destructor, since registering one takes the loader's lock.
 struct Local {
-    id: Cell<usize>,
     /// The callbacks that have begun and not returned. If they yield to other coroutines of the
     /// thread, they can return in any order.
     callbacks: Cell<usize>,
-    /// What `id` was before the first of them.
-    id_outside: Cell<usize>,
+    /// What the thread's word was before the first of them.
+    word_outside: Cell<usize>,
     /// Whose callbacks they are.
     budgets: [Cell<Option<BudgetId>>; KNOWN_CALLBACKS],
 }
@@ -37,9 +39,8 @@ struct Local {
 impl Local {
     const fn new() -> Self {
         Self {
-            id: Cell::new(NOT_CLAIMED),
             callbacks: Cell::new(0),
-            id_outside: Cell::new(0),
+            word_outside: Cell::new(0),
             budgets: [const { Cell::new(None) }; KNOWN_CALLBACKS],
         }
     }
@@ -75,27 +76,29 @@ cfg_if::cfg_if! {
     }
 }
 
-/// This thread's id, or a number that is no id.
+/// `FIRST_ID` plus this thread's id, which is below `MAX_THREADS`. Or less, if it has none just now.
 #[inline(always)]
 pub(super) fn current() -> usize {
-    LOCAL.with(|local| local.id.get())
+    thread_word::get()
 }
 
-/// As [`current`], but takes the lowest free id if the thread has never asked for one.
-pub(super) fn claim() -> usize {
+/// This thread's id. It takes the lowest free one if the thread has never asked.
+pub(super) fn claim() -> Option<usize> {
     if current() == NOT_CLAIMED && give_back_at_exit() {
         // Acquire pairs with `give_back`, and takes over the last owner's records.
         let take = |id: &AtomicBool| !id.load(Relaxed) && !id.swap(true, Acquire);
         let id = TAKEN.iter().position(take);
-        LOCAL.with(|local| local.id.set(id.unwrap_or(UNAVAILABLE)));
+        thread_word::set(id.map_or(UNAVAILABLE, |id| FIRST_ID + id));
     }
-    current()
+    current().checked_sub(FIRST_ID)
 }
 
 /// Frees an exiting thread's id. Slots that are still in use stay so: the next owner finds them full.
 pub(crate) fn give_back() {
-    if let Some(id) = TAKEN.get(LOCAL.with(|local| local.id.replace(UNAVAILABLE))) {
-        id.store(false, Release);
+    let id = current().checked_sub(FIRST_ID);
+    thread_word::set(UNAVAILABLE);
+    if let Some(id) = id {
+        TAKEN[id].store(false, Release);
     }
 }
 
@@ -108,24 +111,26 @@ pub(crate) fn in_callback() -> bool {
 /// As [`in_callback`], for the callbacks of one budget. A request there could call that very registrar,
 /// to register or to evict.
 pub(crate) fn in_callback_of(budget: BudgetId) -> bool {
-    LOCAL.with(|Local { callbacks, budgets, .. }| {
-        let known = || budgets.iter().filter_map(Cell::get);
-        callbacks.get() > 0 && (known().count() < callbacks.get() || known().any(|it| it == budget))
-    })
+    in_callback()
+        && LOCAL.with(|Local { callbacks, budgets, .. }| {
+            let known = || budgets.iter().filter_map(Cell::get);
+            known().count() < callbacks.get() || known().any(|it| it == budget)
+        })
 }
 
 /// Runs `callback`, which must not unwind, with this thread's requests to `budget` refused.
 pub(crate) fn as_callback<T>(budget: BudgetId, callback: impl FnOnce() -> T) -> T {
-    LOCAL.with(|Local { id, callbacks, id_outside, budgets }| {
+    LOCAL.with(|Local { callbacks, word_outside, budgets }| {
         if callbacks.replace(callbacks.get() + 1) == 0 {
-            id_outside.set(id.replace(IN_CALLBACK));
+            word_outside.set(current());
+            thread_word::set(IN_CALLBACK);
         }
         let place = budgets.iter().find(|place| place.get().is_none());
         place.inspect(|place| place.set(Some(budget)));
         let result = callback();
         place.inspect(|place| place.set(None));
         if callbacks.replace(callbacks.get() - 1) == 1 {
-            id.set(id_outside.get());
+            thread_word::set(word_outside.get());
         }
         result
     })

@@ -11,6 +11,7 @@ pub(crate) mod raw;
 #[cfg_attr(pincache_loom, path = "modelled_thread.rs")]
 pub(crate) mod thread;
 pub(crate) mod thread_exit;
+pub(crate) mod thread_word;
 
 use std::fs;
 

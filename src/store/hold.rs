@@ -11,8 +11,8 @@ use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Entry, EntryPtr, Reference};
 use crate::os::cancel::NoCancel;
 
-/// Tells a raw hold that points to its entry from one that points to its slot.
-const REFERENCE_TAG: usize = 1;
+/// Tells a raw hold that points to its slot from one that points to its entry, and from null.
+const SLOT_TAG: usize = 1;
 
 /// Keeps an entry registered, and its store alive, until it is dropped.
 pub(crate) struct Hold {
@@ -49,10 +49,26 @@ impl Hold {
         let Some(slot) = record.free_slot(entry.ptr()) else {
             return Reference::acquire(entry, seen).map(Self::from);
         };
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self::in_slot(slot, entry, seen, || entry.state.confirm_hazard(seen, record.group))
+        }
+    }
+
+    /// # Safety
+    /// As [`Self::acquire`], `slot` is that record's free one for the entry, and `confirm` is true only if
+    /// [`confirm_hazard`](crate::entry::state::State::confirm_hazard) would be.
+    #[inline(always)]
+    pub(crate) unsafe fn in_slot(
+        slot: NonNull<HazardSlot>,
+        entry: Candidate<'_>,
+        seen: Snapshot,
+        confirm: impl FnOnce() -> bool,
+    ) -> Option<Self> {
         // SAFETY: the caller's promise. A slot that a scan has promoted owns a reference.
         unsafe {
             slot.as_ref().fill(entry, seen);
-            if entry.state.confirm_hazard(seen, record.group) {
+            if confirm() {
                 return Some(Self { entry: entry.ptr(), slot: Some(slot) });
             }
             // If a scan has taken this for a hold, others have acted on that, so it is one. The entry
@@ -118,8 +134,8 @@ impl Hold {
     pub(crate) fn into_raw(self) -> NonNull<()> {
         let hold = ManuallyDrop::new(self);
         match hold.slot {
-            Some(slot) => slot.cast(),
-            None => hold.entry.as_raw().map_addr(|addr| addr | REFERENCE_TAG),
+            Some(slot) => slot.cast().map_addr(|addr| addr | SLOT_TAG),
+            None => hold.entry.as_raw(),
         }
     }
 
@@ -127,11 +143,13 @@ impl Hold {
     /// `raw` came from [`Self::into_raw`], and only one hold that is made from it is dropped.
     #[inline(always)]
     pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> Self {
-        let slot = (raw.addr().get() & REFERENCE_TAG == 0).then_some(raw.cast::<HazardSlot>());
+        // SAFETY: that undoes the tag.
+        let slot = (raw.addr().get() & SLOT_TAG != 0)
+            .then(|| unsafe { raw.byte_sub(SLOT_TAG) }.cast::<HazardSlot>());
         let entry = match slot {
             // SAFETY: the hold keeps its slot alive.
             Some(slot) => unsafe { slot.as_ref() }.entry(),
-            None => raw.as_ptr().map_addr(|addr| addr & !REFERENCE_TAG),
+            None => raw.as_ptr(),
         };
         // SAFETY: either way this is the held entry, which is not null.
         Self { entry: unsafe { EntryPtr::from_raw(entry).unwrap_unchecked() }, slot }
@@ -146,8 +164,23 @@ impl Drop for Hold {
     }
 }
 
+/// `extern "C"` tells callers that it does not unwind, so that they need no frame of their own.
+#[cold]
 #[inline(never)]
-fn release(reference: Reference, deregister: When) {
+#[cfg(not(pincache_loom))]
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn release(reference: Reference, deregister: When) {
+    // Only a fault of the library's own can get here, and that is no reason to abort.
+    let step = std::panic::AssertUnwindSafe(|| release_reference(reference, deregister));
+    let _ = std::panic::catch_unwind(step).map_err(std::mem::forget);
+}
+
+// A model fails by unwinding.
+#[cfg(pincache_loom)]
+use release_reference as release;
+
+#[inline(always)]
+fn release_reference(reference: Reference, deregister: When) {
     Store::of(reference.entry()).hazards.clock.stamp(&reference.entry());
     if let Err(last) = reference.try_release() {
         Store::of(last.entry()).budget.clone().release(last, deregister);

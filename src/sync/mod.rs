@@ -51,6 +51,23 @@ pub(crate) unsafe fn fill<T, const N: usize>(array: *mut [T; N], element: impl F
     (0..N).for_each(|index| unsafe { array.cast::<T>().add(index).write(element()) });
 }
 
+/// Asks the processor to fetch the cache line of `value`.
+#[inline(always)]
+pub(crate) fn prefetch<T>(value: &T) {
+    let address = std::ptr::from_ref(value).cast::<i8>();
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it has no effect that a program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address, std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
 /// Picks a size. Under loom it is tiny, so that overflow and recycling happen within a few steps.
 pub(crate) const fn size(real: usize, modelled: usize) -> usize {
     if cfg!(pincache_loom) { modelled } else { real }

@@ -18,7 +18,7 @@ use std::ptr::{self, NonNull};
 use super::slabs::{Label, Unit};
 use super::spare::Linked;
 use crate::Region;
-use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Counter, Relaxed, SharedCell, size};
+use crate::sync::{Acquire, AtomicPtr, AtomicUsize, Counter, Relaxed, SharedCell, prefetch, size};
 
 /// What a tree keeps with each range. Lookups find it in the range's own cache line.
 ///
@@ -244,6 +244,13 @@ impl<'t, P: Payload> Candidate<'t, P> {
         let (batch, index) = self.batch_and_index();
         // SAFETY: an item's index is within its batch.
         unsafe { batch.warm.get_unchecked(index) }
+    }
+
+    /// Starts fetching the item and its warm part.
+    #[inline]
+    pub(crate) fn prefetch(self) {
+        prefetch(self.item());
+        prefetch(self.warm());
     }
 
     #[inline(always)]

@@ -13,6 +13,8 @@
 //!
 //! Async-signal-safe, but for making and dropping a tree.
 
+use std::hint::{assert_unchecked, select_unpredictable};
+use std::num::NonZero;
 use std::ptr::NonNull;
 use std::{array, iter, ptr};
 
@@ -25,12 +27,12 @@ use super::readers::Readers;
 use super::slabs::{Label, Unit};
 use super::spare::Linked;
 use crate::Region;
-use crate::sync::{Acquire, AtomicPtr, AtomicU64, Counter, Relaxed, SharedCell, fill, size};
+use crate::sync::{
+    Acquire, AtomicPtr, AtomicU64, Counter, Relaxed, SharedCell, fill, prefetch, size,
+};
 
 const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
-/// Where no class is large enough a hit guesses class 64. A root for that spares it a bounds check.
-const ROOTS: usize = size(65, CLASSES);
 const NODE_BITS: usize = size(9, 1);
 const FANOUT: usize = 1 << NODE_BITS;
 pub(super) const DEPTH: usize = size(4, 2);
@@ -119,7 +121,7 @@ pub(super) struct Arenas<P: Payload> {
 pub(crate) struct Tree<P: Payload> {
     /// A bit for each class that has items.
     pub(super) classes: AtomicU64,
-    pub(super) roots: [AtomicPtr<()>; ROOTS],
+    pub(super) roots: [AtomicPtr<()>; CLASSES],
     pub(super) readers: CachePadded<Readers>,
     pub(super) gc: CachePadded<GcStack<P>>,
     /// Only the writer locks it. It is here so that the memory lasts as long as any reader.
@@ -143,10 +145,37 @@ impl<P: Payload> Tree<P> {
     /// buffer is used again. Having no loop, it takes far fewer instructions than [`Self::search`].
     #[inline(always)]
     pub(crate) fn best_guess(&self, start: usize, end: usize) -> Option<Candidate<'_, P>> {
-        let more_pages = ((end - 1) >> SMALLEST_SHIFT) - (start >> SMALLEST_SHIFT);
-        let large_enough = u64::MAX << ((more_pages << 1) | 1).ilog2();
-        let class = (self.classes.load(Acquire) & large_enough).trailing_zeros() as usize;
-        self.head(class, start.wrapping_shr(shift_of(class) as u32))
+        let (leaf, slot, is_larger) = self.likely_leaf(start, end)?;
+        // SAFETY: links of one of this tree's leaves.
+        let head = |slot| unsafe { Candidate::follow(leaf.link(0, slot)) };
+        if !is_larger {
+            return head(slot);
+        }
+        // A part of a larger item is in its first slot or its second, at random. So a branch would be
+        // mispredicted half of the time.
+        let (here, before) = (head(slot), head(slot.wrapping_sub(1)));
+        let either = select_unpredictable(here.is_some(), here, before)?;
+        select_unpredictable(either.region().addr() <= start, Some(either), before)
+    }
+
+    /// Starts fetching the link that [`Self::best_guess`] will read.
+    #[inline]
+    pub(crate) fn prefetch_guess(&self, region: Region) {
+        if let Some((leaf, slot, _)) = self.likely_leaf(region.addr(), region.end()) {
+            prefetch(leaf.link(0, slot));
+        }
+    }
+
+    /// The leaf and the slot of `start` in the first class that is in use and large enough, and whether that
+    /// is larger than need be.
+    #[inline(always)]
+    fn likely_leaf(&self, start: usize, end: usize) -> Option<(&Node, usize, bool)> {
+        let least = class_of(end.wrapping_sub(start >> SMALLEST_SHIFT << SMALLEST_SHIFT));
+        let more = NonZero::new(self.classes.load(Acquire) >> least)?.trailing_zeros() as usize;
+        let slot = start.wrapping_shr(shift_of(least + more) as u32);
+        // SAFETY: only the bits of real classes are ever set.
+        unsafe { assert_unchecked(least + more < CLASSES) };
+        Some((self.leaf(least + more, slot)?, slot, more > 0))
     }
 
     /// The first answer that `accept` gives for an item that covers `region`, which is not empty.
