@@ -26,3 +26,9 @@ test-chaos:
 
 test-soak:
 	PINTEST_SOAK_SECONDS=$(SOAK_SECONDS) cargo test --package pincache --test stress soak:: -- --nocapture
+
+# The Open MPI component beside grdma, on Soft-RoCE.
+.PHONY: test-component-guest
+test-deep: test-component-guest
+test-component-guest:
+	tests/system/guest/component/run.sh

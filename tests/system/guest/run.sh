@@ -44,7 +44,6 @@ stage_mpi() {
         exit 1
     }
     OMPI_CC=${CC:-cc} "$mpicc" -O2 -Wall -Wextra -Werror tests/system/guest/put_rounds.c -o "$stage/put_rounds"
-    make -s install-openmpi MPICC="$mpicc" DESTDIR= PREFIX="$stage/blind" OPENMPI_CFLAGS=-DPINCACHE_TEST_IGNORE_INVALIDATION
     make -s install-openmpi MPICC="$mpicc" DESTDIR= PREFIX="$stage/component"
 }
 

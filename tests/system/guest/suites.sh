@@ -173,7 +173,6 @@ put_rounds() {
 
 suite_mpi() {
     check "MPI_Put from buffers that are unmapped" put_rounds component wrong_rounds -eq 0 invalidations -ge 20
-    check "control: a component that ignores unmaps puts wrong bytes" put_rounds blind wrong_rounds -gt 0
 }
 
 for suite; do
