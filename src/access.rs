@@ -89,9 +89,9 @@ impl Access {
         (self.0 ^ other.0) & Self::ATTRIBUTES == 0
     }
 
-    /// For an entry that stands for a queued request, and is never registered.
-    pub(crate) const fn as_witness(self) -> Self {
-        Self(self.0 | Self::WITNESS)
+    /// For an entry that stands for a queued request, and is never registered. `options` tell it from others.
+    pub(crate) const fn as_witness(self, options: [bool; 2]) -> Self {
+        Self(self.0 | Self::WITNESS | (options[0] as u8) << 6 | (options[1] as u8) << 7)
     }
 
     pub(crate) const fn is_witness(self) -> bool {

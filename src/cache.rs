@@ -291,7 +291,7 @@ impl<R: Registrar> Cache<R> {
     ) -> Result<Pending<Registration<'static, R>>, Error> {
         let _no_cancel = NoCancel::new();
         let (witness, engine) = (self.engine.witness(region, &options)?, self.engine.clone());
-        let ticket = Ticket::new(Some(witness.id()), witness.is_shared);
+        let ticket = Ticket::new(witness.id(), witness.is_shared);
         let attempt = move |ticket: &Ticket| {
             if ticket.is_abandoned() && !witness.is_valid() {
                 return Err((Cause::Unmapped(region).into(), None));
@@ -321,6 +321,8 @@ impl<R: Registrar> Cache<R> {
     ///
     /// It is async-signal-safe and may be called inside `free()`: it does not allocate, lock, wait or
     /// call the registrar. The reaper, [`collect`](Self::collect) or a miss deregisters.
+    ///
+    /// Pages that a registration has only for [alignment](crate::Constraints::alignment), and does not serve, do not count.
     pub fn invalidate(&self, region: Region) {
         self.engine.invalidate(region);
     }

@@ -73,6 +73,8 @@ pub(crate) enum Cause {
         "cannot register {0}: the registrar takes at most {1} bytes at once, so ask for it in pieces"
     )]
     TooLarge(Region, usize),
+    #[error("cannot register {0}: that would be more than a million pieces")]
+    TooManyPieces(Region),
     #[error("cannot register {0} on another thread: the registrar stays on a single one")]
     OtherThread(Region),
     #[error("cannot register {0}: there is no memory for its entry")]
@@ -109,8 +111,10 @@ pub(crate) enum Cause {
 pub(crate) enum Shortage {
     #[error("the registrar is exhausted ({0})")]
     Backend(io::Error),
-    #[error("it would exceed {0}={1}")]
-    Limit(&'static str, usize),
+    #[error("it would exceed hard_max_bytes={0}")]
+    Bytes(usize),
+    #[error("it would exceed hard_max_regions={0}")]
+    Regions(usize),
     #[error("the registrar refuses overlaps, the registration of {0} is in use")]
     Overlap(Region),
 }
@@ -130,7 +134,8 @@ pub(crate) enum Prospect {
 pub(crate) struct Pinned {
     pub(crate) bytes: usize,
     pub(crate) regions: usize,
-    /// Of those, the ones that the registrar failed to deregister.
+    /// Of those, what the registrar failed to deregister.
+    pub(crate) leaked_bytes: usize,
     pub(crate) leaked_regions: usize,
     pub(crate) memlock: Option<usize>,
     /// The kernel's count, if it explains a refusal that `bytes` does not.
@@ -166,6 +171,7 @@ impl Error {
             | Cause::OutsideAllocation(..)
             | Cause::InlineBuffer
             | Cause::OtherThread(_)
+            | Cause::TooManyPieces(_)
             | Cause::RemoteRights => ErrorKind::InvalidRequest,
             Cause::Unmapped(_) => ErrorKind::Unmapped,
             Cause::Exhausted { .. }
@@ -197,11 +203,25 @@ impl Error {
         matches!(*self.0, Cause::Exhausted { prospect: Prospect::AfterReleases, .. })
     }
 
-    /// The failed request is one of a list, which has `held` registrations of that budget itself.
-    pub(crate) fn beside_own(mut self, held: usize) -> Self {
-        if let Cause::Exhausted { prospect: prospect @ Prospect::AfterReleases, usage, .. } =
+    pub(crate) fn is_overlap(&self) -> bool {
+        matches!(*self.0, Cause::Exhausted { why: Shortage::Overlap(_), .. })
+    }
+
+    /// The failed request is one of a list, which itself holds `regions` registrations of that budget, with
+    /// `bytes` of host memory. If nothing else is in the way, no wait can help.
+    pub(crate) fn beside_own(
+        mut self,
+        regions: usize,
+        bytes: usize,
+        is_own: impl Fn(Region) -> bool,
+    ) -> Self {
+        if let Cause::Exhausted { prospect: prospect @ Prospect::AfterReleases, why, usage, .. } =
             &mut *self.0
-            && (1..=held).contains(&(usage.regions - usage.leaked_regions))
+            && match why {
+                Shortage::Overlap(obstacle) => is_own(*obstacle),
+                Shortage::Bytes(_) => usage.bytes - usage.leaked_bytes <= bytes,
+                _ => usage.regions - usage.leaked_regions <= regions,
+            }
         {
             *prospect = Prospect::NeverFits;
         }

@@ -17,7 +17,7 @@ use crate::os::cancel::NoCancel;
 use crate::os::exit;
 use crate::store::Arbiter;
 use crate::sync::{Mutex, lock};
-use crate::workers::{Ticket, Work, Workers};
+use crate::workers::{Attempt, Ticket, Work, Workers};
 
 /// A registration, or a list of them, that is being made in the background, or was there at once. See
 /// [`Cache::begin`](crate::Cache::begin).
@@ -52,18 +52,24 @@ struct Task<T> {
 struct Background<T, F> {
     task: Arc<Task<T>>,
     attempt: F,
+    discard: fn(T),
     pace: RoomWait,
     result: Option<Result<T, Error>>,
 }
 
 impl<T: Send, F: FnMut(&Ticket) -> Result<T, Failure> + Send> Work for Background<T, F> {
-    fn attempt(&mut self) -> bool {
+    fn attempt(&mut self) -> Attempt {
         let result = exit::unless_exiting(|| (self.attempt)(&self.task.ticket));
         match result.unwrap_or_else(|| Err((Cause::Exiting.into(), None))) {
-            Err((_, Some(budget))) => *lock(&self.task.short_budget) = Some(budget),
-            result => self.result = Some(result.map_err(|(error, _)| error)),
+            Err((error, Some(budget))) => {
+                *lock(&self.task.short_budget) = Some(budget);
+                if error.is_overlap() { Attempt::Obstructed } else { Attempt::NoRoom }
+            }
+            result => {
+                self.result = Some(result.map_err(|(error, _)| error));
+                Attempt::Done
+            }
         }
-        self.result.is_some()
     }
 
     fn await_room(&mut self) {
@@ -72,11 +78,18 @@ impl<T: Send, F: FnMut(&Ticket) -> Result<T, Failure> + Send> Work for Backgroun
     }
 
     fn finish(self: Box<Self>) -> Option<Waker> {
-        let Self { task, attempt, result, .. } = *self;
+        let Self { task, attempt, result, discard, .. } = *self;
         // First, since its witness would keep whoever gets the result from closing a list's other caches.
-        exit::drop_unless_exiting(attempt);
+        drop(attempt);
         let result = result.unwrap_or_else(|| Err(Cause::Closed.into()));
-        task.result.send(result).map_err(exit::drop_unless_exiting).ok()?
+        let mut unwanted = match task.result.send(result) {
+            Ok(waker) => return waker,
+            Err(result) => Some(result),
+        };
+        exit::unless_exiting(|| unwanted = None);
+        // An exit handler may yet close the cache.
+        unwanted?.map_or_else(mem::forget, discard);
+        None
     }
 }
 
@@ -106,7 +119,7 @@ impl<T> Pending<T> {
         let pace = RoomWait::default();
         workers.submit(
             ticket,
-            Box::new(Background { task: task.clone(), attempt, pace, result: None }),
+            Box::new(Background { task: task.clone(), attempt, discard, pace, result: None }),
         )?;
         Ok(Self { state: State::Begun(task), discard })
     }

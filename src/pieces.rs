@@ -54,7 +54,8 @@ impl<R: Registrar> Pieces<R> {
         unsafe { Self::take(&mut list) }
     }
 
-    /// As [`acquire`](Self::acquire), in the way of [`Cache::begin`].
+    /// As [`acquire`](Self::acquire), in the way of [`Cache::begin`]. A prefetch that is under way makes
+    /// `close` fail as busy on each cache but that of its first miss.
     pub fn begin<'a>(
         buffers: impl IntoIterator<Item = (&'a Cache<R>, Region)>,
         options: Options,
@@ -69,7 +70,10 @@ impl<R: Registrar> Pieces<R> {
             };
             let background = caches[missing.buffer].0.background();
             let mut list = list.detach()?;
-            let attempt = move |_: &Ticket| {
+            let attempt = move |ticket: &Ticket| {
+                if let Some(freed) = ticket.is_abandoned().then(|| list.freed_part()).flatten() {
+                    return Err((Cause::Unmapped(freed).into(), None));
+                }
                 list.attempt()
                     .map_err(|(error, engine): (_, Engine)| engine.failure(&options, error))?;
                 // SAFETY: as above.

@@ -110,7 +110,8 @@ impl<R: Registrar> Registration<'_, R> {
 
     /// Releases the registration, but never calls the registrar, as dropping it may. What is to be
     /// deregistered counts against the limits until the reaper, a miss or
-    /// [`collect`](crate::Cache::collect) has done that.
+    /// [`collect`](crate::Cache::collect) has done that. Only once the cache is gone is this the
+    /// same as a drop.
     #[inline]
     pub fn release_later(self) {
         self.hold.release_later();

@@ -15,10 +15,18 @@ use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Relaxed, lock, size};
 /// Enough for small registrations to get past a few large ones.
 const MAX_THREADS: usize = size(8, 1);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Attempt {
+    Done,
+    /// It wants to wait for room.
+    NoRoom,
+    /// It wants to wait for one registration, which need not keep others waiting.
+    Obstructed,
+}
+
 /// One request.
 pub(crate) trait Work: Send {
-    /// False means that it found no room, and wants to wait for some.
-    fn attempt(&mut self) -> bool;
+    fn attempt(&mut self) -> Attempt;
 
     /// It may return early.
     fn await_room(&mut self);
@@ -27,10 +35,12 @@ pub(crate) trait Work: Send {
     fn finish(self: Box<Self>) -> Option<Waker>;
 }
 
-/// What the workers and a request's owner both know of it.
+/// What the workers and a request's owner both know of it. The workers' lock, or the budget's, orders the
+/// flags where that matters.
 pub(crate) struct Ticket {
-    /// Nobody waits for the workers to serve it. The workers' lock, or the budget's, orders it where that matters.
     is_abandoned: AtomicBool,
+    /// Its result is being handed over, and whoever gets that may close the cache at once.
+    is_finishing: AtomicBool,
     /// Requests with the same key want the same registration.
     key: Option<usize>,
     /// It is not the first with its key.
@@ -39,11 +49,18 @@ pub(crate) struct Ticket {
 
 impl Ticket {
     pub(crate) fn new(key: Option<usize>, is_repeat: bool) -> Arc<Self> {
-        Arc::new(Self { is_abandoned: AtomicBool::new(false), key, is_repeat })
+        let [is_abandoned, is_finishing] = Default::default();
+        Arc::new(Self { is_abandoned, is_finishing, key, is_repeat })
     }
 
+    /// Nobody wants the result.
     pub(crate) fn is_abandoned(&self) -> bool {
         self.is_abandoned.load(Relaxed)
+    }
+
+    /// Closing the cache waits for it, and does not fail as busy.
+    fn ends_soon(&self) -> bool {
+        self.is_abandoned() || self.is_finishing.load(Relaxed)
     }
 }
 
@@ -55,12 +72,15 @@ struct Job {
 #[derive(Default)]
 struct State {
     queue: VecDeque<Job>,
+    /// Repeats of a job that is running. They would only keep threads waiting for it.
+    repeats: VecDeque<Job>,
     /// Those that found no room. One worker at a time serves the first, so that it is not overtaken by the others.
     line: VecDeque<Job>,
     is_line_served: bool,
     running: Vec<Arc<Ticket>>,
-    /// How many threads there are, or are about to be.
+    /// How many threads there are, or are about to be, and how many of them are in a job or its waker.
     started: usize,
+    busy: usize,
     threads: Vec<BareThread>,
     /// How many threads are in `end_prefetches`.
     closers: usize,
@@ -69,22 +89,42 @@ struct State {
 
 impl State {
     fn tickets(&self) -> impl Iterator<Item = &Ticket> {
-        let waiting = self.queue.iter().chain(&self.line).map(|job| &job.ticket);
-        self.running.iter().chain(waiting).map(|ticket| &**ticket)
+        let waiting = self.queue.iter().chain(&self.repeats).chain(&self.line);
+        self.running.iter().chain(waiting.map(|job| &job.ticket)).map(|ticket| &**ticket)
+    }
+
+    /// Makes room for one more job in each list, so that none needs memory to change its place.
+    fn reserve(&mut self) -> Option<()> {
+        let mut lists = [&mut self.queue, &mut self.repeats, &mut self.line];
+        let jobs = lists.iter().map(|list| list.len()).sum::<usize>() + MAX_THREADS + 1;
+        lists.iter_mut().try_for_each(|list| list.try_reserve(jobs - list.len()).ok())
     }
 
     /// The next job, and whether it is from the line.
     fn take(&mut self) -> Option<(Job, bool)> {
-        // A repeat would only keep a thread waiting for the first.
-        let is_due = |Job { ticket, .. }: &Job| {
-            !ticket.is_repeat || self.running.iter().all(|other| other.key != ticket.key)
-        };
-        if let Some(index) = self.queue.iter().position(is_due) {
-            return Some((self.queue.remove(index)?, false));
+        while let Some(job) = self.queue.pop_front() {
+            let is_first = |other: &Arc<Ticket>| !other.is_repeat && other.key == job.ticket.key;
+            if !job.ticket.is_repeat || !self.running.iter().any(is_first) {
+                return Some((job, false));
+            }
+            self.repeats.push_back(job);
         }
         let first = (!self.is_line_served).then(|| self.line.pop_front())??;
         self.is_line_served = true;
         Some((first, true))
+    }
+
+    fn stop_running(&mut self, ticket: &Arc<Ticket>) {
+        self.running.retain(|other| !Arc::ptr_eq(other, ticket));
+        for _ in 0..if ticket.is_repeat { 0 } else { self.repeats.len() } {
+            let Some(job) = self.repeats.pop_front() else { break };
+            let is_due = job.ticket.key == ticket.key;
+            if is_due { &mut self.queue } else { &mut self.repeats }.push_back(job);
+        }
+    }
+
+    fn has_work(&self) -> bool {
+        !self.queue.is_empty() || !self.line.is_empty() && !self.is_line_served
     }
 }
 
@@ -105,11 +145,7 @@ impl Workers {
         if state.is_stopped {
             return Err(Cause::Closed.into());
         }
-        // So that no job needs memory to change its place.
-        let jobs = state.queue.len() + MAX_THREADS + 1;
-        if state.queue.try_reserve(1).and(state.line.try_reserve(jobs)).is_err() {
-            return Err(Cause::NoMemoryForRequest.into());
-        }
+        state.reserve().ok_or(Cause::NoMemoryForRequest)?;
         if state.started == 0 {
             exit::renew_handler();
             state.threads.push(self.spawn()?);
@@ -134,7 +170,9 @@ impl Workers {
         let remove = |jobs: &mut VecDeque<Job>| {
             jobs.remove(jobs.iter().rposition(|job| Arc::ptr_eq(&job.ticket, ticket))?)
         };
-        let repeat = ticket.is_repeat.then(|| remove(&mut state.queue));
+        let repeat = ticket
+            .is_repeat
+            .then(|| remove(&mut state.queue).or_else(|| remove(&mut state.repeats)));
         let waiting = may_be_in_line().then(|| remove(&mut state.line));
         drop(state);
         drop((repeat, waiting));
@@ -145,9 +183,9 @@ impl Workers {
     /// wanted and will keep the cache from closing anyway.
     pub(crate) fn end_prefetches(&self) {
         let mut state = lock(&self.state);
-        if state.tickets().all(Ticket::is_abandoned) {
+        if state.tickets().all(Ticket::ends_soon) {
             state.closers += 1;
-            while state.tickets().next().is_some_and(Ticket::is_abandoned) {
+            while state.tickets().next().is_some_and(Ticket::ends_soon) {
                 state = self.has_finished.wait(state).unwrap_or_else(PoisonError::into_inner);
             }
             state.closers -= 1;
@@ -182,37 +220,33 @@ impl Workers {
         is_from_line: bool,
     ) -> MutexGuard<'a, State> {
         state.running.push(ticket.clone());
+        state.busy += 1;
         // A spare is started here and not by `submit`, since mapping a stack can wait for a long pin.
-        let needs_spare = state.running.len() == state.started && state.started < MAX_THREADS;
+        let needs_spare = state.busy == state.started && state.started < MAX_THREADS;
         state.started += usize::from(needs_spare);
-        let has_more = !state.queue.is_empty() || !state.line.is_empty();
         let skips_prefetch = is_from_line || state.closers > 0;
-        drop(state);
+        self.unlock(state);
         let spare = needs_spare.then(|| self.spawn());
-        if has_more {
-            self.has_work.notify_one();
-        }
 
         if is_from_line {
             work.await_room();
         }
-        let is_done = skips_prefetch && ticket.is_abandoned() || work.attempt();
-        let mut state = lock(&self.state);
+        let attempt =
+            if skips_prefetch && ticket.is_abandoned() { Attempt::Done } else { work.attempt() };
+        let (mut state, mut waker) = (lock(&self.state), None);
         // Under the lock, so that `abandon` either finds the job in the line or is seen here.
-        let mut waker = None;
-        if is_done || ticket.is_abandoned() || state.is_stopped {
-            // Whoever gets the result may close the cache before this job has stopped running.
-            ticket.is_abandoned.store(true, Relaxed);
+        if attempt == Attempt::Done || ticket.is_abandoned() || state.is_stopped {
+            ticket.is_finishing.store(true, Relaxed);
             drop(state);
             waker = work.finish();
             state = lock(&self.state);
-        } else if is_from_line {
+        } else if is_from_line && attempt == Attempt::NoRoom {
             state.line.push_front(Job { ticket: ticket.clone(), work });
         } else {
             state.line.push_back(Job { ticket: ticket.clone(), work });
         }
         state.is_line_served &= !is_from_line;
-        state.running.retain(|other| !Arc::ptr_eq(other, &ticket));
+        state.stop_running(&ticket);
         match spare {
             Some(Ok(thread)) => state.threads.push(thread),
             Some(Err(_)) => state.started -= 1,
@@ -221,9 +255,22 @@ impl Workers {
         self.has_finished.notify_all();
 
         // The job no longer counts as running, since its task may close the cache at once.
-        let Some(waker) = waker else { return state };
+        if let Some(waker) = waker {
+            self.unlock(state);
+            let _ =
+                catch_unwind(AssertUnwindSafe(|| exit::call_unless_exiting(waker, Waker::wake)));
+            state = lock(&self.state);
+        }
+        state.busy -= 1;
+        state
+    }
+
+    /// Leaves what is to be done to another thread, since this one may be away for long.
+    fn unlock(&self, state: MutexGuard<'_, State>) {
+        let has_work = state.has_work();
         drop(state);
-        let _ = catch_unwind(AssertUnwindSafe(|| exit::call_unless_exiting(waker, Waker::wake)));
-        lock(&self.state)
+        if has_work {
+            self.has_work.notify_one();
+        }
     }
 }

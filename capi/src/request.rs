@@ -6,7 +6,8 @@ use pincache::{Access, Mode, Options};
 
 use crate::boundary::{Failure, rights};
 
-/// Register just these pages and rights, share them with nobody, and deregister on release.
+/// Register just these pages (and any that `alignment` adds) and rights, share them with nobody, and
+/// deregister on release.
 pub const PINCACHE_FLAG_BYPASS: u32 = 1;
 /// Register anew, let other requests share it while it is held, and deregister at the last release.
 pub const PINCACHE_FLAG_PERSISTENT: u32 = 2;

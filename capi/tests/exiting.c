@@ -1,4 +1,4 @@
-/* The reaper calls no registrar once exit() has begun. Each case is a process of its own. */
+/* The library's threads call no registrar once exit() has begun. Each case is a process of its own. */
 #include <pthread.h>
 #include <sys/wait.h>
 
@@ -140,6 +140,28 @@ static void no_exit(void)
         pause();
 }
 
+static void slowly(struct backend *unused)
+{
+    refuse_late_calls(unused);
+    reaper_is_inside = 1;
+    if (!is_destroying)
+        usleep(200000);
+}
+
+/* The list takes longer than exit() waits. */
+static void exit_in_the_middle_of_a_prefetch(void)
+{
+    pincache_buffer_t list[BUFFERS];
+    atexit(shut_driver_down);
+    create(NULL);
+    backend.inside_callback = slowly;
+    for (size_t index = 0; index < BUFFERS; index++)
+        list[index] = (pincache_buffer_t) {backend.cache, memory + 2 * index * PAGE, PAGE};
+    CHECK_EQ(pincache_begin_pieces(list, BUFFERS, 0, 0, NULL, NULL, NULL), -EINPROGRESS);
+    while (!reaper_is_inside)
+        usleep(100);
+}
+
 static int status_of(void (*program)(void))
 {
     int status;
@@ -157,5 +179,6 @@ int main(void)
     CHECK_OK(status_of(handler_before_the_first_use_and_exit_on_another_thread));
     CHECK_OK(status_of(exit_in_the_middle_of_a_batch));
     CHECK_OK(status_of(others_take_what_the_reaper_left));
+    CHECK_OK(status_of(exit_in_the_middle_of_a_prefetch));
     return 0;
 }

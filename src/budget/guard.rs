@@ -200,6 +200,11 @@ impl<'a> BudgetGuard<'a> {
         &mut self.inner().state
     }
 
+    /// From now on this guard leaves the registrar to other threads.
+    pub(crate) fn postpone_deregistrations(&mut self) {
+        self.deregisters = When::Later;
+    }
+
     /// Runs `work` without the lock.
     pub(crate) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.deregister_pending();
@@ -275,9 +280,9 @@ impl<'a> BudgetGuard<'a> {
             self.caller = Caller::ReaperDuringExit;
             return;
         }
-        let postpones_all = self.deregisters == When::Later;
+        let deregisters = self.deregisters;
         let inner = self.inner();
-        let mut batch = inner.state.take_condemned(|store| postpones_all || !store.is_at_home());
+        let mut batch = inner.state.take_condemned(deregisters);
         let ticket = inner.next_ticket;
         inner.next_ticket += 1;
         inner.batches.push(ticket);
@@ -357,6 +362,9 @@ impl<'a> BudgetGuard<'a> {
     pub(crate) fn leave(mut self, store: &Store) {
         self.state().close(store);
         self.drain();
+        while self.state().resume_for_closing(store) {
+            self.drain();
+        }
         if let Some(member) = self.state().orphan(store) {
             self.drop_unlocked(member);
         }

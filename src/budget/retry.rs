@@ -11,6 +11,10 @@ use crate::error::Shortage;
 /// lock*, which stops new misses until it is done.
 const ROUNDS_BEFORE_STARVING: u32 = crate::sync::size(8, 1) as u32;
 
+/// Evicting a single-threaded registrar's entries frees nothing until its thread calls. After this many such
+/// rounds a request does without caching, and does not empty that cache for nothing.
+const FRUITLESS_ROUNDS: u32 = 4;
+
 /// It is read anew after each deregistration, since one that fails can change it.
 type Limit = fn(&Registry) -> Amount;
 
@@ -44,7 +48,7 @@ impl BudgetGuard<'_> {
         cost: Amount,
         retry: &mut RetryState,
     ) -> bool {
-        self.charge(cost, Registry::soft_limit, retry)
+        self.charge(cost, (Registry::soft_limit, FRUITLESS_ROUNDS), retry)
     }
 
     pub(crate) fn charge_within_hard_limits(
@@ -53,19 +57,24 @@ impl BudgetGuard<'_> {
         retry: &mut RetryState,
     ) -> Result<(), Shortage> {
         let hard = self.state().registry.limits.hard;
-        if self.charge(cost, |registry| registry.limits.hard, retry) {
+        if self.charge(cost, (|registry| registry.limits.hard, u32::MAX), retry) {
             Ok(())
         } else if cost.bytes > hard.bytes.saturating_sub(self.state().registry.pinned.bytes) {
-            Err(Shortage::Limit("hard_max_bytes", hard.bytes))
+            Err(Shortage::Bytes(hard.bytes))
         } else {
-            Err(Shortage::Limit("hard_max_regions", hard.regions))
+            Err(Shortage::Regions(hard.regions))
         }
     }
 
     /// Evicts until `cost` fits under `limit`, and adds it to what is pinned.
     #[inline]
-    fn charge(&mut self, cost: Amount, limit: Limit, retry: &mut RetryState) -> bool {
-        let fits = self.has_room(cost, limit) || self.make_room(cost, limit, retry);
+    fn charge(
+        &mut self,
+        cost: Amount,
+        (limit, patience): (Limit, u32),
+        retry: &mut RetryState,
+    ) -> bool {
+        let fits = self.has_room(cost, limit) || self.make_room(cost, limit, patience, retry);
         if fits {
             let registry = &mut self.state().registry;
             registry.pinned += cost;
@@ -80,13 +89,25 @@ impl BudgetGuard<'_> {
         cost.fits(registry.pinned, limit(registry))
     }
 
-    fn make_room(&mut self, cost: Amount, limit: Limit, retry: &mut RetryState) -> bool {
+    fn make_room(
+        &mut self,
+        cost: Amount,
+        limit: Limit,
+        mut patience: u32,
+        retry: &mut RetryState,
+    ) -> bool {
         // What could never fit evicts nothing.
         let registry = &self.state().registry;
         if !cost.fits(registry.leaked, limit(registry)) {
             return false;
         }
+        let mut postponements = self.state().postponements;
         while !self.has_room(cost, limit) {
+            let now = self.state().postponements;
+            patience -= u32::from(std::mem::replace(&mut postponements, now) != now);
+            if patience == 0 {
+                return false;
+            }
             let mut charges = self.state().registry.charges;
             while let Some(pool) =
                 cost.lacks(self.state().registry.staying(), limit(&self.state().registry))

@@ -7,10 +7,11 @@ use super::batch::Batch;
 use super::limits::{Amount, Limits};
 use super::registry::Registry;
 use crate::entry::state::Lifetime;
-use crate::entry::{Condemned, Descriptor, Entry, Pending, Reference, Registered};
+use crate::entry::{Condemned, Descriptor, Entry, PendingEntry, Reference, Registered};
 use crate::error::Cause;
 use crate::monitor::Subscription;
-use crate::store::{Arbiter, Fittings, Store};
+use crate::os::thread::ThreadId;
+use crate::store::{Arbiter, Fittings, Store, When};
 use crate::tree::{Drained, View, Writer};
 use crate::{Error, Region};
 
@@ -33,7 +34,7 @@ enum Phase {
     Open,
     /// It takes no new entries. The closing thread will remove it, so that the registrar is dropped
     /// before that thread returns, and not later by a user of another cache.
-    Closing,
+    Closing(ThreadId),
     /// Holds have outlived the cache. Whoever deregisters the last entry removes it.
     Orphaned,
 }
@@ -54,6 +55,8 @@ pub(crate) struct BudgetState {
     /// Something has happened that a thread in [`wait`](super::BudgetGuard::wait) may be waiting for.
     pub(super) changed: bool,
     pub(super) mapping_counts: Schedule,
+    /// How many entries have ever been postponed.
+    pub(super) postponements: u64,
 }
 
 impl BudgetState {
@@ -64,6 +67,7 @@ impl BudgetState {
             starvation_lock_taken: false,
             changed: false,
             mapping_counts: Schedule::default(),
+            postponements: 0,
         }
     }
 
@@ -99,8 +103,7 @@ impl BudgetState {
 
     pub(crate) fn close(&mut self, store: &Store) {
         if let Some(member) = member_mut(&mut self.members, store) {
-            member.phase = Phase::Closing;
-            iter::from_fn(|| member.postponed.pop()).for_each(|it| self.registry.list(it));
+            member.phase = Phase::Closing(ThreadId::current());
             // Requests that wait for room must learn of it.
             self.registry.vacancies += 1;
         }
@@ -118,27 +121,39 @@ impl BudgetState {
             .inspect(|member| self.registry.forget_leaks(member.leaked))
     }
 
-    /// Takes the condemned entries that this thread is to deregister, and postpones the others. A cache
-    /// that has closed has nobody to leave them to.
-    pub(super) fn take_condemned(&mut self, postpones: impl Fn(&Store) -> bool) -> Batch {
+    /// Takes the condemned entries that this thread is to deregister, and postpones the others.
+    pub(super) fn take_condemned(&mut self, deregisters: When) -> Batch {
         let (mut all, mut taken) = (self.registry.take_condemned(), Batch::default());
         while let Some(condemned) = all.pop() {
             let store = Store::of(condemned.entry());
-            let has_key = !condemned.entry().state.load().is_pending();
-            let member =
-                (has_key && postpones(store)).then(|| member_mut(&mut self.members, store));
-            match member.flatten().filter(|member| member.phase == Phase::Open) {
+            let is_in_doubt = (deregisters == When::Later || store.thread.is_some())
+                && !condemned.entry().state.load().is_pending();
+            let member = is_in_doubt.then(|| member_mut(&mut self.members, store)).flatten();
+            let postpones = |member: &&mut Member| match member.phase {
+                Phase::Open => deregisters == When::Later || !store.is_at_home(),
+                Phase::Closing(closer) => closer != ThreadId::current(),
+                Phase::Orphaned => false,
+            };
+            match member.filter(postpones) {
                 Some(member) => {
                     if store.thread.is_none() {
                         store.doorbell.ring_for_dead(condemned.entry().registered().len());
                     }
                     member.postponed.push(condemned);
+                    self.postponements += 1;
                     self.registry.vacancies += 1;
                 }
                 None => taken.push(condemned),
             }
         }
         taken
+    }
+
+    /// Lists what has been postponed for the thread that closes `store`, and tells whether there was any.
+    pub(super) fn resume_for_closing(&mut self, store: &Store) -> bool {
+        member_mut(&mut self.members, store).is_some_and(|member| {
+            iter::from_fn(|| member.postponed.pop()).map(|it| self.registry.list(it)).count() > 0
+        })
     }
 
     /// Lists one postponed entry of any cache, if this thread may deregister one.
@@ -172,11 +187,11 @@ impl BudgetState {
         descriptor: Descriptor,
         alignment: usize,
         lifetime: Lifetime,
-    ) -> Result<Pending, Error> {
+    ) -> Result<PendingEntry, Error> {
         let member = member_mut(&mut self.members, store).filter(|it| it.phase == Phase::Open);
         let writer = &mut member.ok_or_else(|| Error::from(Cause::Closed))?.writer;
         // SAFETY: it is a store's writer, and a member is removed only when its tree is empty.
-        let new = unsafe { Pending::publish(writer, descriptor, alignment, lifetime) };
+        let new = unsafe { PendingEntry::publish(writer, descriptor, alignment, lifetime) };
         new.ok_or_else(|| Cause::NoMemory(descriptor.region).into())
     }
 
@@ -184,7 +199,7 @@ impl BudgetState {
     ///
     /// # Safety
     /// The entry has its handle.
-    pub(crate) unsafe fn complete(&mut self, new: Pending, lifetime: Lifetime) -> Reference {
+    pub(crate) unsafe fn complete(&mut self, new: PendingEntry, lifetime: Lifetime) -> Reference {
         // SAFETY: the caller's promise, and the token.
         unsafe { self.registry.complete(new.entry(), lifetime) };
         self.notify();
@@ -291,7 +306,7 @@ impl Member {
 
     #[inline]
     fn can_resume(&self) -> bool {
-        !self.postponed.is_empty() && self.writer.owner().is_at_home()
+        !self.postponed.is_empty() && self.phase == Phase::Open && self.writer.owner().is_at_home()
     }
 
     fn resume(&mut self) -> Option<Condemned> {

@@ -10,9 +10,10 @@ use super::Engine;
 use super::waiting::Witness;
 use crate::budget::{Amount, BudgetGuard, BudgetState, Registry, RetryState};
 use crate::entry::state::{Lifetime, Snapshot};
-use crate::entry::{Candidate, Descriptor, Entry, Pending, Reference};
+use crate::entry::{Candidate, Descriptor, Entry, PendingEntry, Reference};
 use crate::error::{Cause, Pinned, Prospect, Shortage};
-use crate::monitor::Coverage;
+use crate::monitor::{Claim, Coverage};
+use crate::os::exit;
 use crate::store::callback::guarded;
 use crate::{Error, Options, Region, RegisterError, Request, os};
 
@@ -54,7 +55,7 @@ impl Engine {
     pub(super) fn admit(
         &self,
         budget: &mut BudgetGuard<'_>,
-        new: Pending,
+        new: PendingEntry,
         wanted: Wanted<'_>,
         effort: Effort,
     ) -> Result<Reference, Error> {
@@ -72,7 +73,7 @@ impl Engine {
     fn pin(
         &self,
         budget: &mut BudgetGuard<'_>,
-        new: &Pending,
+        new: &PendingEntry,
         wanted: Wanted<'_>,
         effort: Effort,
         retry: &mut RetryState,
@@ -119,6 +120,11 @@ impl Engine {
             Request { entry: new.entry(), argument: wanted.options.argument, watch: &self.watch };
         let mut last_error = None;
         loop {
+            if wanted.witness.is_some() && exit::has_begun() {
+                budget.state().registry.pinned -= cost;
+                last_error.into_iter().for_each(exit::drop_unless_exiting);
+                return Err(Cause::Exiting.into());
+            }
             let deregistrations = budget.state().registry.deregistrations;
             let result = budget.unlocked(|| {
                 if let Some(error) = last_error.take() {
@@ -183,7 +189,7 @@ impl Engine {
     fn watch_pages(
         &self,
         budget: &mut BudgetGuard<'_>,
-        new: &Pending,
+        new: &PendingEntry,
         wanted: Wanted<'_>,
     ) -> Coverage {
         let Descriptor { region, identity, .. } = wanted.descriptor;
@@ -191,10 +197,13 @@ impl Engine {
             return Coverage::Watched;
         }
         let pages = region.whole_pages(self.policy.page_size).unwrap_or(region);
-        let vouches = wanted.options.vouches;
-        let known = self.watch.lookup(pages, vouches);
-        let coverage =
-            known.unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages, vouches)));
+        let is_own = region == wanted.own;
+        let claim = Claim {
+            vouches: is_own && wanted.options.vouches,
+            keeps: is_own && wanted.witness.is_none(),
+        };
+        let known = self.watch.lookup(pages, claim);
+        let coverage = known.unwrap_or_else(|| budget.unlocked(|| self.watch.query(pages, claim)));
         let whole = new.entry().region();
         if (coverage == Coverage::WatchedLate || whole != pages) && self.watch.needs_catch_up(whole)
         {
@@ -231,6 +240,13 @@ fn exhausted(
     let on_huge_pages = asked.whole_pages(os::HUGE_PAGE).unwrap_or(asked).len();
     let charged = is_puzzling.then(|| budget.unlocked(os::pinned_bytes)).flatten();
     let charged = charged.filter(|charged| Some(charged + on_huge_pages) > memlock);
-    let usage = Pinned { bytes, regions, leaked_regions: leaked.regions, memlock, charged };
+    let usage = Pinned {
+        bytes,
+        regions,
+        leaked_bytes: leaked.bytes,
+        leaked_regions: leaked.regions,
+        memlock,
+        charged,
+    };
     Cause::Exhausted { asked, why, prospect: prospect.unwrap_or(by_holds), usage }.into()
 }

@@ -98,18 +98,14 @@ impl Engine {
     ) -> Option<Reference> {
         let descriptor = Descriptor { region: wide, ..wanted.descriptor };
         let is_host = descriptor.identity.is_none();
-        // The caller vouches for its own mapping only.
-        let options = Options { vouches: false, ..*wanted.options };
         let state = budget.state();
         let new =
             state.publish(&self.store, descriptor, self.policy.alignment, wanted.lifetime).ok()?;
-        if is_host
-            && !(state.has_no_readers(&self.store) && self.watch.reports_after_discards(wide))
-        {
+        if is_host && !(state.has_no_readers(&self.store) && self.watch.is_settled(wide)) {
             state.abandon(new.into());
             return None;
         }
-        let wanted = Wanted { descriptor, options: &options, ..wanted };
+        let wanted = Wanted { descriptor, ..wanted };
         self.admit(budget, new, wanted, Effort::TryOnce)
             .map_err(|error| budget.drop_unlocked(error))
             .ok()

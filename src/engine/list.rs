@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::num::NonZero;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -12,6 +13,7 @@ use crate::entry::thread_id;
 use crate::error::{Cause, Shortage};
 use crate::os::cancel::NoCancel;
 use crate::os::{self, parallel};
+use crate::store::Store;
 use crate::store::hold::Hold;
 use crate::sync::{Mutex, lock, try_collect};
 use crate::{Access, Error, Mode, Options, Region};
@@ -19,6 +21,8 @@ use crate::{Access, Error, Mode, Options, Region};
 /// Less than this is touched or pinned in about the time that threads take to start.
 const LARGE: usize = 4 << 20;
 const MAX_THREADS: usize = 8;
+/// For one buffer. More means that its length is garbage.
+const MOST_PIECES: usize = 1 << 20;
 /// About as many loads as a processor can have waiting for memory.
 const PREFETCHED_AT_ONCE: usize = 16;
 
@@ -47,6 +51,9 @@ impl<'a> List<&'a Engine> {
         let mut list = Self { parts: Vec::new(), options };
         let _ = list.parts.try_reserve(buffers.size_hint().0);
         for (buffer, (engine, whole)) in buffers.enumerate() {
+            if whole.len() / MOST_PIECES > engine.policy.longest {
+                return Err(Cause::TooManyPieces(whole).into());
+            }
             let mut rest = whole;
             loop {
                 let region = engine.first_part(rest)?;
@@ -109,6 +116,11 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
         self.parts.iter().filter(|part| part.hold.is_none())
     }
 
+    /// A range that the program may have freed since the list was made.
+    pub(crate) fn freed_part(&self) -> Option<Region> {
+        self.parts.iter().find(|part| part.is_freed()).map(|part| part.region)
+    }
+
     /// As [`Self::attempt`], and waits for room if the options say so.
     pub(crate) fn complete(&mut self) -> Result<(), Error> {
         let mut pace = RoomWait::default();
@@ -162,7 +174,7 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
                 let engine = part.engine.borrow();
                 let limit = engine.budget.limits.hard.bytes;
                 if bytes > limit {
-                    let why = Shortage::Limit("hard_max_bytes", limit);
+                    let why = Shortage::Bytes(limit);
                     return Err((engine.never_fits(part.region, why), part.engine.clone()));
                 }
             }
@@ -208,7 +220,7 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
                 let next = self.parts.len();
                 self.register(index).map_err(|error| {
                     let failed = &self.parts[index];
-                    (error.beside_own(self.registrations_beside(failed)), failed.engine.clone())
+                    (self.blame(failed, error), failed.engine.clone())
                 })?;
                 index = next;
             }
@@ -233,19 +245,27 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
         Ok(())
     }
 
-    /// How many registrations the list holds in the budget of `part`.
-    fn registrations_beside(&self, part: &Part<E>) -> usize {
-        let holds = self.parts.iter().filter(|other| other.has_budget_of(part));
-        let entries = holds.filter_map(|other| Some(other.hold.as_ref()?.entry().ptr().as_raw()));
-        let mut entries = try_collect(entries).unwrap_or_default();
-        entries.sort_unstable();
-        entries.chunk_by(PartialEq::eq).count()
+    fn blame(&self, part: &Part<E>, error: Error) -> Error {
+        let parts = self.parts.iter().filter(|other| other.has_budget_of(part));
+        let mut held =
+            try_collect(parts.filter_map(|it| Some(it.hold.as_ref()?.entry()))).unwrap_or_default();
+        held.sort_unstable_by_key(|entry| entry.ptr().as_raw());
+        held.dedup();
+        let Engine { budget, store, .. } = part.engine.borrow();
+        let bytes = held.iter().map(|entry| budget.limits.cost(*entry).bytes).sum();
+        error.beside_own(held.len(), bytes, |obstacle| {
+            held.iter().any(|it| it.registered() == obstacle && ptr::eq(Store::of(*it), &**store))
+        })
     }
 }
 
 impl<E: Borrow<Engine>> Part<E> {
     fn has_budget_of(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.engine.borrow().budget, &other.engine.borrow().budget)
+    }
+
+    fn is_freed(&self) -> bool {
+        self.witness.as_ref().is_some_and(|witness| !witness.is_valid())
     }
 
     fn is_on_host(&self) -> bool {
@@ -261,10 +281,11 @@ fn touch<E: Borrow<Engine>>(parts: &[&Part<E>], access: Access, threads: usize) 
         let starts = (region.addr()..region.end()).step_by(LARGE);
         starts.map(move |start| Region::new(start, LARGE).intersection(region))
     };
-    let affordable = parts.iter().filter(|part| part.is_on_host()).take_while(|part| {
-        total.cacheable_bytes += part.region.len();
-        total.fits(Amount::default(), part.engine.borrow().budget.limits.soft)
-    });
+    let affordable =
+        parts.iter().filter(|part| !part.is_freed() && part.is_on_host()).take_while(|part| {
+            total.cacheable_bytes += part.region.len();
+            total.fits(Amount::default(), part.engine.borrow().budget.limits.soft)
+        });
     let chunks = try_collect(affordable.flat_map(chunks_of)).unwrap_or_default();
     let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
         .iter()

@@ -57,6 +57,9 @@ impl Engine {
             descriptor = whole;
             (own, descriptor.region) = self.on_device(asked, whole.region, options);
         }
+        if descriptor.identity.is_none() && witness.is_some_and(|witness| !witness.was_on_host) {
+            return Err(Cause::Unmapped(asked).into());
+        }
         let lifetime = match mode {
             Mode::Bypass => Lifetime::Private,
             _ if !is_monitored && descriptor.identity.is_none() => Lifetime::Private,

@@ -27,19 +27,29 @@ pub(crate) type Failure = (Error, Option<Arc<BudgetShared>>);
 /// An ordinary miss relies on its caller to keep the buffer. A queued one cannot, and a discard may be
 /// reported *before* its pages go. The witness hears that report, so that the old pages are not cached.
 pub(crate) struct Witness {
-    hold: Hold,
+    /// `None` only while it is dropped.
+    hold: Option<Hold>,
+    /// No report comes when device memory is freed.
+    pub(super) was_on_host: bool,
     /// An earlier request for the same is still under way, and has the same witness.
     pub(crate) is_shared: bool,
 }
 
 impl Witness {
     pub(crate) fn is_valid(&self) -> bool {
-        !self.hold.entry().state.load().is_invalid()
+        self.hold.as_ref().is_some_and(|hold| !hold.entry().state.load().is_invalid())
     }
 
     /// The same for requests that share it.
-    pub(crate) fn id(&self) -> usize {
-        self.hold.entry().ptr().as_raw().addr().get()
+    pub(crate) fn id(&self) -> Option<usize> {
+        Some(self.hold.as_ref()?.entry().ptr().as_raw().addr().get())
+    }
+}
+
+/// It may be dropped by a progress thread, or while the process exits.
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.hold.take().into_iter().for_each(Hold::release_later);
     }
 }
 
@@ -59,24 +69,29 @@ impl Engine {
         if self.store.thread.is_some() {
             return Err(Cause::OtherThread(region).into());
         }
-        let pages = self.pages_of(region)?;
-        let access = options.access.as_witness();
+        let pages = if options.is_exact { region } else { self.pages_of(region)? };
+        let access = options.access.as_witness([options.is_exact, options.vouches]);
+        let was_on_host = self.is_on_host(region);
+        let is_shareable = options.mode == Mode::Cached;
         let descriptor = Descriptor { region: pages, access, identity: None };
         let mut budget = self.budget.lock().ok_or(Cause::Forked)?;
+        budget.postpone_deregistrations();
         let state = budget.state();
-        let entries = state.entries(&self.store).filter(|_| options.mode == Mode::Cached);
+        let entries = state.entries(&self.store).filter(|_| is_shareable);
         let earlier = entries.and_then(|entries| {
             entries.find_covering(pages, |entry| {
                 let seen = entry.state.load();
-                (entry.descriptor(seen) == descriptor).then(|| Reference::acquire(*entry, seen))?
+                (entry.descriptor(seen) == descriptor && !seen.is_transient())
+                    .then(|| Reference::acquire(*entry, seen))?
             })
         });
         let is_shared = earlier.is_some();
+        let lifetime = if is_shareable { Lifetime::Cached } else { Lifetime::Transient };
         let reference = match earlier {
             Some(earlier) => earlier,
-            None => state.publish(&self.store, descriptor, 1, Lifetime::Transient)?.into(),
+            None => state.publish(&self.store, descriptor, 1, lifetime)?.into(),
         };
-        Ok(Witness { hold: reference.into(), is_shared })
+        Ok(Witness { hold: Some(reference.into()), was_on_host, is_shared })
     }
 
     /// Whether each report since `witness` was made either missed its pages or has found the caller's

@@ -25,7 +25,7 @@
 //!    that decides the entry's fate is made under the lock.
 //! 2. **The descriptor** (range, padding, access, allocation) is written before the state word publishes a new
 //!    generation, and then stays. Anyone may read it.
-//! 3. **The handle** is written by the owner of the [`Pending`] token, read by holders after
+//! 3. **The handle** is written by the owner of the [`PendingEntry`] token, read by holders after
 //!    that, and taken by the owner of the [`Condemned`] token.
 //! 4. **The LRU links** belong to the holder of the budget's lock. An entry is linked exactly while it
 //!    is `IN_LRU`. If it is neither linked nor condemned, it has a reference or an awaited remote
@@ -69,6 +69,6 @@ pub(crate) mod tracker;
 
 pub(crate) use descriptor::Descriptor;
 pub(crate) use payload::{Candidate, Entry, EntryPtr, HandleWord, Registered};
-pub(crate) use tokens::{Condemned, Pending, Reference};
+pub(crate) use tokens::{Condemned, PendingEntry, Reference};
 #[cfg(doc)]
 use tracker::Tracker;

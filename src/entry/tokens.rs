@@ -56,9 +56,9 @@ impl Reference {
 
 /// The reference of an entry's creator, and with it the right to give the entry its handle.
 #[must_use]
-pub(crate) struct Pending(Reference);
+pub(crate) struct PendingEntry(Reference);
 
-impl Pending {
+impl PendingEntry {
     /// Links a new entry, unless there is no memory.
     ///
     /// # Safety
@@ -79,8 +79,8 @@ impl Pending {
     }
 }
 
-impl From<Pending> for Reference {
-    fn from(pending: Pending) -> Self {
+impl From<PendingEntry> for Reference {
+    fn from(pending: PendingEntry) -> Self {
         pending.0
     }
 }

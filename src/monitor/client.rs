@@ -10,7 +10,7 @@ use super::page_map::Fact;
 use super::rung::Rung;
 use super::status::{BRK_UNSEEN, DISCARDS_UNSEEN, FORKS, HOOKS, READING, USERFAULTFD};
 use super::vma_cache::{Known, Source};
-use super::watch::{Coverage, Watch};
+use super::watch::{Claim, Coverage, Watch};
 use crate::Region;
 use crate::hull::Hull;
 use crate::sync::size;
@@ -165,7 +165,13 @@ impl<K: Kernel> MonitorClient<K> {
     }
 
     /// Tells whether `wanted`, which lies in `mapping`, may be cached.
-    fn add_mapping(&self, active: ActiveMonitors, wanted: Region, mapping: Mapping) -> bool {
+    fn add_mapping(
+        &self,
+        active: ActiveMonitors,
+        wanted: Region,
+        mapping: Mapping,
+        is_kept: bool,
+    ) -> bool {
         let Observer { kernel, vmas, pages, segments, .. } = self.observer;
         // Detaching a segment is reported only if it is listed here, so no other may be recorded.
         let is_segment = mapping.kind == Kind::SystemV;
@@ -193,7 +199,7 @@ impl<K: Kernel> MonitorClient<K> {
                 Err(Refusal::Kind) => {
                     hooks_will_do && active.hooks && pages.all(Fact::Hooked, wanted)
                 }
-                result => result.is_ok(),
+                result => result.is_ok_and(|is_whole| is_whole || is_kept),
             };
         }
         // Only hooks keep this record true, and they do not report the `mprotect` that ends a reservation.
@@ -249,17 +255,20 @@ impl<K: Kernel> Watch for MonitorClient<K> {
         }
     }
 
-    fn reports_after_discards(&self, pages: Region) -> bool {
-        !self.observer.announced.get().overlaps(pages)
+    fn is_settled(&self, pages: Region) -> bool {
+        !self.observer.has_hooks_inside() && !self.observer.announced.get().overlaps(pages)
     }
 
-    fn lookup(&self, pages: Region, vouches: bool) -> Option<Coverage> {
+    fn lookup(&self, pages: Region, claim: Claim) -> Option<Coverage> {
         // `catch_up` has just looked for patches.
-        self.lookup_with(self.active_among(self.observer.status.load()).vouched(vouches), pages)
+        self.lookup_with(
+            self.active_among(self.observer.status.load()).vouched(claim.vouches),
+            pages,
+        )
     }
 
-    fn query(&self, pages: Region, vouches: bool) -> Coverage {
-        let active = self.active().vouched(vouches);
+    fn query(&self, pages: Region, claim: Claim) -> Coverage {
+        let active = self.active().vouched(claim.vouches);
         let kernel = &self.observer.kernel;
         let mut addr = pages.addr();
         while addr < pages.end() {
@@ -269,7 +278,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
             let part = Region::between(addr, mapping.region.end().min(pages.end()));
             let cacheable = match self.lookup_with(active, part) {
                 Some(coverage) => coverage != Coverage::Unwatchable,
-                None => self.add_mapping(active, part, mapping),
+                None => self.add_mapping(active, part, mapping, claim.keeps),
             };
             if !cacheable && part.end() == pages.end() {
                 // valgrind takes the search for a hole for a read of all the pages.

@@ -41,4 +41,4 @@ pub(crate) use listeners::{Change, Listener, Subscription};
 #[cfg(pincache_loom)]
 pub(crate) use modelled::{attach, process_check};
 pub use rung::{Monitor, Rung};
-pub(crate) use watch::{Coverage, Watch};
+pub(crate) use watch::{Claim, Coverage, Watch};

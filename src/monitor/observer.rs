@@ -105,6 +105,11 @@ impl<K: Kernel> Observer<K> {
         Some(InHook(&self.hooks)).filter(|_| admitted)
     }
 
+    /// Acquire pairs with a hook's leaving, which comes after its last report.
+    pub(super) fn has_hooks_inside(&self) -> bool {
+        self.hooks.load(Acquire) >= ONE_HOOK
+    }
+
     pub(super) fn admit_hooks(&self) {
         self.hooks.fetch_or(ADMITTED, Release);
     }

@@ -117,18 +117,18 @@ impl VmaCache {
         });
     }
 
-    /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. On success
-    /// `kept` is as asked.
+    /// Records `mapping`, which may be a part of the kernel's, and has `watch` watch it. Tells
+    /// whether it has stayed as it was around `wanted`.
     ///
     /// Any part of the mapping may be unmapped at any moment. An unmap after the item is
     /// published and watched makes it stale, and one before that shows when the kernel is asked again.
     pub(super) fn insert(
         &self,
         (kernel, pages): (&impl Kernel, &PageMap),
-        kept: Region,
+        wanted: Region,
         mapping: Mapping,
         watch: Option<&dyn Fn() -> Result<(), Refusal>>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<bool, Refusal> {
         let mut writer = lock(&self.writer);
         self.invalidate(mapping.region);
         // SAFETY: items leave only as garbage.
@@ -140,17 +140,18 @@ impl VmaCache {
             return Err(Refusal::Other);
         };
         let done = watch.map_or(Ok(()), |watch| watch());
-        let now = done.and_then(|()| {
-            let is_alike = |now: &Mapping| now.kind == mapping.kind && now.region.covers(kept);
-            kernel.mapping_at(kept.addr()).filter(is_alike).ok_or(Refusal::Other)
+        let done = done.map(|()| {
+            let unchanged =
+                |now: Mapping| now.kind == mapping.kind && now.region.covers(mapping.region);
+            kernel.mapping_at(wanted.addr()).is_some_and(unchanged) && !vma.is_stale()
         });
-        if now.is_ok_and(|now| now.region.covers(mapping.region)) {
+        if done == Ok(true) {
             // Whoever takes the fact away after this goes on to make the item stale.
             vma.confirm(pages.all(Fact::Hooked, mapping.region));
         } else {
             self.invalidate(mapping.region);
         }
-        now.map(drop)
+        done
     }
 
     /// Gives back the memory of what is stale.

@@ -17,6 +17,15 @@ pub(crate) enum Coverage {
     Unmapped,
 }
 
+/// What a request can say for its pages.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    /// It answers for what cannot be seen of shared memory.
+    pub(crate) vouches: bool,
+    /// They stay mapped for as long as it lasts.
+    pub(crate) keeps: bool,
+}
+
 /// What a cache asks of its monitor.
 pub(crate) trait Watch: Send + Sync {
     /// While the check passes, a hit need not call [`Self::catch_up`].
@@ -41,22 +50,21 @@ pub(crate) trait Watch: Send + Sync {
     #[cfg_attr(not(feature = "key-table"), expect(dead_code))]
     fn await_delayed_reports(&self) {}
 
-    /// Whether each change to `pages` so far was also reported *after* it took effect. If not, one may
-    /// still be to come, and only the pages' owner can know that they are there to stay.
+    /// Whether each change to `pages` that has been reported has also taken effect. Otherwise only the
+    /// pages' owner can know that they are there to stay.
     ///
     /// Ask once the entry is published and no invalidation is under way.
-    fn reports_after_discards(&self, _pages: Region) -> bool {
+    fn is_settled(&self, _pages: Region) -> bool {
         false
     }
 
-    /// The coverage of `pages`, if it is known without a lock or a system call. A caller who `vouches`
-    /// answers for what cannot be seen of shared memory.
+    /// The coverage of `pages`, if it is known without a lock or a system call.
     ///
     /// The answer may be out of date at once. Publish the entry first, so that it is then invalidated.
-    fn lookup(&self, pages: Region, vouches: bool) -> Option<Coverage>;
+    fn lookup(&self, pages: Region, claim: Claim) -> Option<Coverage>;
 
     /// As [`Self::lookup`], but asks the kernel, and starts watching `pages` if it can.
-    fn query(&self, pages: Region, vouches: bool) -> Coverage;
+    fn query(&self, pages: Region, claim: Claim) -> Coverage;
 
     /// Whether this is the first such call for a small new mapping, whose watch would cost more than
     /// its making, and those of earlier calls are being unmapped. `None` for any other memory.
@@ -92,11 +100,11 @@ impl Watch for External {
         true
     }
 
-    fn lookup(&self, _: Region, _: bool) -> Option<Coverage> {
+    fn lookup(&self, _: Region, _: Claim) -> Option<Coverage> {
         Some(Coverage::Watched)
     }
 
-    fn query(&self, _: Region, _: bool) -> Coverage {
+    fn query(&self, _: Region, _: Claim) -> Coverage {
         Coverage::Watched
     }
 

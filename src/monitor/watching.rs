@@ -29,8 +29,9 @@ const ARENA_ALIGNMENT: usize = 64 << 20;
 const POLLS_FOR_CALLS: usize = size(72, 0);
 
 impl<K: Kernel> Observer<K> {
-    /// Watches `wanted`, which lies in `mapping`, and records that.
-    pub(super) fn watch_for_miss(&self, wanted: Region, mapping: Mapping) -> Result<(), Refusal> {
+    /// Watches `wanted`, which lies in `mapping`, and records that. Unless the result is true, the watch
+    /// has only those pages that stayed mapped meanwhile.
+    pub(super) fn watch_for_miss(&self, wanted: Region, mapping: Mapping) -> Result<bool, Refusal> {
         let mut room = Room::Scarce;
         if !self.pages.all(Fact::Watched, mapping.region) {
             self.kernel.count_mappings_if_due();
@@ -44,7 +45,12 @@ impl<K: Kernel> Observer<K> {
         let watch = |region: Region| {
             let has_grown = self.pages.any(Fact::Watched, byte_before(region));
             let (system, part) = ((&self.kernel, &self.pages), Mapping { region, ..mapping });
-            self.vmas.insert(system, wanted, part, Some(&|| self.watch_beside_hooks(region)))?;
+            let is_whole = self.vmas.insert(
+                system,
+                wanted,
+                part,
+                Some(&|| self.watch_beside_hooks(region)),
+            )?;
             // What was mapped readable has not grown out of a reservation.
             if mapping.kind == Kind::Private
                 && region.end() == mapping.region.end()
@@ -53,7 +59,7 @@ impl<K: Kernel> Observer<K> {
                 self.watch_reservation(region.end(), has_grown);
             }
             self.forecast.note_miss(fresh);
-            Ok(())
+            Ok(is_whole)
         };
         let blocks = wanted.whole_pages(BLOCK).unwrap_or(wanted).intersection(mapping.region);
         let splits = room == Room::Ample && self.may_split(mapping, blocks, wanted);

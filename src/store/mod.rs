@@ -145,7 +145,7 @@ impl Store {
 
     #[inline(always)]
     pub(crate) fn of(entry: Entry<'_>) -> &Self {
-        // SAFETY: `Pending::publish` has that promised, and the entry's tree is part of the store.
+        // SAFETY: `PendingEntry::publish` has that promised, and the entry's tree is part of the store.
         unsafe { &*entry.owner().cast::<Self>() }
     }
 

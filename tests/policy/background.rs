@@ -238,3 +238,54 @@ fn a_forked_child_neither_waits_for_the_parents_workers_nor_disturbs_them() {
         drop(requests.unwrap().0.wait().unwrap());
     });
 }
+
+#[test]
+fn a_waker_that_waits_for_a_repeat_of_its_request_is_not_left_waiting() {
+    struct Inline(Mutex<Option<pincache::Pending<Held>>>, mpsc::Sender<bool>);
+    impl Wake for Inline {
+        fn wake(self: Arc<Self>) {
+            let repeat = self.0.lock().unwrap().take().unwrap();
+            self.1.send(repeat.is_ready_within(Duration::from_secs(60))).unwrap();
+        }
+    }
+    let (gate, memory, (sender, served)) = (Gate::closed(), Mapping::new(1), mpsc::channel());
+    let cache = stalling(&gate);
+    let mut first = pin!(cache.begin(memory.all(), READ));
+    gate.await_arrivals(1);
+    let waker =
+        Waker::from(Arc::new(Inline(Mutex::new(Some(cache.begin(memory.all(), READ))), sender)));
+    assert!(first.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    gate.open_after_a_pause();
+    assert!(served.recv().unwrap());
+}
+
+#[test]
+fn a_request_that_an_overlap_holds_up_lets_others_past() {
+    let (cache, memory) = (counting(unlimited().allow_overlaps(false)), Mapping::new(8));
+    let [(_stays, _first), (held, second)] = [0, 4].map(|page| {
+        let (held, failures) = (cache.hold(memory.span(page, 1)), cache.stats().failures);
+        let waiting = cache.begin(memory.span(page, 2), READ.wait_for_room());
+        eventually("it is in line", || cache.stats().failures > failures + 1);
+        (held, waiting)
+    });
+    drop(held);
+    assert!(second.is_ready_within(Duration::from_secs(60)));
+}
+
+#[test]
+fn prefetches_of_one_page_are_repeats_only_if_they_ask_for_the_same() {
+    let (gate, memory) = (Gate::closed(), Mapping::for_buffers(9));
+    let cache = stalling(&gate);
+    occupy_workers(&cache, &gate, &memory);
+    let at = |offset| Region::new(memory.buffer(8).addr() + offset, 10);
+    for (region, options) in [
+        (at(0), READ.mode(Mode::Bypass)),
+        (at(0), READ.exact()),
+        (at(50), READ.exact()),
+        (at(99), READ),
+    ] {
+        drop(cache.begin(region, options));
+    }
+    gate.open();
+    eventually("each has been made", || cache.stats().misses == 12);
+}

@@ -327,3 +327,16 @@ fn constraints_shape_device_registrations_too() {
     );
     short.warm(part(allocation, unit));
 }
+
+#[test]
+fn an_allocation_that_is_freed_while_its_request_is_queued_is_not_taken_for_host_memory() {
+    let (device, gate, host) = (SimulatedDevice::new(), Gate::closed(), Mapping::for_buffers(8));
+    let backend = Backend::counting().stalling_register(&gate);
+    let cache = unlimited().device_memory(device.clone()).build(backend).unwrap();
+    (0..8).for_each(|index| drop(cache.begin(host.buffer(index), READ)));
+    gate.await_arrivals(8);
+    let queued = cache.begin(device.allocate(0, MIB), READ);
+    device.free_all();
+    gate.open();
+    expect_error(queued.wait(), ErrorKind::Unmapped, &[]);
+}

@@ -181,3 +181,25 @@ fn large_pieces_are_faulted_in_first_unless_they_are_more_than_may_stay_pinned()
         drop(WAYS[0](&[(&cache, memory.all())], Options::new(Access::LOCAL_WRITE)).unwrap());
     }
 }
+
+#[test]
+fn a_list_does_not_wait_for_a_piece_of_its_own_to_get_out_of_the_way() {
+    for request in WAYS {
+        let (cache, memory) =
+            (counting(unlimited().allow_overlaps(false)), Mapping::for_buffers(2));
+        cache.use_once(memory.buffer(1));
+        let options = READ.mode(pincache::Mode::Bypass).wait_for_room();
+        expect_error(
+            request(&[(&cache, memory.buffer(0)); 2], options),
+            ErrorKind::Exhausted,
+            &["never"],
+        );
+    }
+}
+
+#[test]
+fn a_length_that_is_garbage_is_not_cut_up() {
+    let cache = counting(unlimited().max_registration(pages(1)));
+    let garbage = WAYS[1](&[(&cache, Region::new(pages(1), 1 << 46))], READ);
+    expect_error(garbage, ErrorKind::InvalidRequest, &["pieces"]);
+}

@@ -131,3 +131,25 @@ fn what_waits_for_its_thread_still_counts_against_the_budget() {
     drop(waiting.0.wait().unwrap());
     assert_eq!(threads.elsewhere(), 0);
 }
+
+#[test]
+fn the_reaper_has_no_part_in_the_end_of_a_single_threaded_cache() {
+    let (backend, threads) = Backend::counting().noting_threads();
+    let cache = unlimited().reaper(true).single_thread(true).build(backend).unwrap();
+    let (sibling, memory, ledger) =
+        (counting(quiet().budget(&cache.budget())), Mapping::for_buffers(20_000), cache.ledger());
+    (0..20_000).for_each(|index| _ = cache.use_once(memory.buffer(index)));
+    let evict_late = |_| _ = ledger.live_count() < 20_000 && sibling.evict_one();
+    under_load(1, evict_late, || drop(cache));
+    ledger.assert_balanced();
+    assert_eq!(threads.elsewhere(), 0);
+}
+
+#[test]
+fn a_miss_does_not_empty_a_single_threaded_cache_for_room_that_it_will_not_get() {
+    let bound = counting(unlimited().max_regions(100).single_thread(true));
+    let (free, memory) = (counting(quiet().budget(&bound.budget())), Mapping::for_buffers(101));
+    (0..100).for_each(|index| _ = bound.use_once(memory.buffer(index)));
+    elsewhere(|| free.use_once(memory.buffer(100)));
+    assert!((1..10).contains(&bound.collect()));
+}

@@ -174,6 +174,25 @@ fn alignment_does_not_serve_pages_that_are_about_to_be_discarded() {
 }
 
 #[test]
+fn alignment_does_not_serve_pages_that_a_hook_is_discarding() {
+    check(|| {
+        let world = World::on_with(Rung::Hooks, |cache| cache.alignment(region(0..2).len()));
+        let discard = |world: &World| {
+            let _inside = world.observer().enter_hook();
+            world.observer().discarding(region(0..1), || {
+                world.memory.swap(0..1);
+                // As a thread does that has seen the zeros.
+                world.note_replaced(0..1);
+                world.touch(0..1);
+                true
+            });
+        };
+        world.race(|world| world.touch(1..2), discard);
+        world.finish(0..2);
+    });
+}
+
+#[test]
 fn a_cache_leaves_the_reaper_to_its_sibling_and_takes_its_registrar_along() {
     check(|| {
         let world = World::with(|cache| cache.reaper(true).flush_before_fork(false));
