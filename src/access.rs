@@ -16,7 +16,7 @@ use std::ops::{BitOr, BitOrAssign};
 /// assert_eq!(Access::from_bits(3), Some(access));
 /// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Access(u8);
+pub struct Access(u32);
 
 impl Access {
     /// The device may read the memory for local operations. Every registration has this right.
@@ -30,31 +30,26 @@ impl Access {
     /// A peer that has the key may run atomic operations on the memory.
     pub const REMOTE_ATOMIC: Self = Self(8);
     /// An attribute: the device may reorder its writes.
-    pub const RELAXED_ORDERING: Self = Self(16);
+    pub const RELAXED_ORDERING: Self = Self(1 << 20);
 
     /// An attribute that no request has, so that an entry with it serves none.
-    const WITNESS: u8 = 32;
-    const REMOTE: u8 = Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0;
-    const ATTRIBUTES: u8 = Self::RELAXED_ORDERING.0;
-    const RIGHTS: u8 = Self::LOCAL_WRITE.0 | Self::REMOTE;
-    /// libibverbs keeps its attributes this much higher than an entry has room for.
-    const ATTRIBUTE_SHIFT: u32 = 16;
+    const WITNESS: u32 = 1 << 31;
+    const REMOTE: u32 = Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0 | Self::REMOTE_ATOMIC.0;
+    const ATTRIBUTES: u32 = Self::RELAXED_ORDERING.0;
+    const RIGHTS: u32 = Self::LOCAL_WRITE.0 | Self::REMOTE;
+    /// The bits that no access has, and in which an entry can keep something else.
+    pub(crate) const SPARE_BITS: u32 = !(Self::RIGHTS | Self::ATTRIBUTES | 0b111 << 29);
 
     /// The set with these bits, or `None` if one of them is unknown.
     #[inline]
     pub const fn from_bits(bits: u32) -> Option<Self> {
-        // Checked first, so that a C hit needs no masks to fold the two halves.
-        if bits & !Self(Self::RIGHTS | Self::ATTRIBUTES).bits() != 0 {
-            return None;
-        }
-        Some(Self((bits | bits >> Self::ATTRIBUTE_SHIFT) as u8))
+        if bits & !(Self::RIGHTS | Self::ATTRIBUTES) == 0 { Some(Self(bits)) } else { None }
     }
 
     /// The bits of this set.
     #[inline]
     pub const fn bits(self) -> u32 {
-        (self.0 & Self::RIGHTS) as u32
-            | ((self.0 & Self::ATTRIBUTES) as u32) << Self::ATTRIBUTE_SHIFT
+        self.0
     }
 
     /// Whether all of `other` is in this set.
@@ -71,12 +66,8 @@ impl Access {
     }
 
     #[inline(always)]
-    pub(crate) const fn from_stored(stored: u8) -> Self {
+    pub(crate) const fn from_stored(stored: u32) -> Self {
         Self(stored)
-    }
-
-    pub(crate) const fn stored(self) -> u8 {
-        self.0
     }
 
     /// Whether a registration with this access can answer a request for `wanted`.
@@ -91,7 +82,7 @@ impl Access {
 
     /// For an entry that stands for a queued request, and is never registered. `options` tell it from others.
     pub(crate) const fn as_witness(self, options: [bool; 2]) -> Self {
-        Self(self.0 | Self::WITNESS | (options[0] as u8) << 6 | (options[1] as u8) << 7)
+        Self(self.0 | Self::WITNESS | (options[0] as u32) << 30 | (options[1] as u32) << 29)
     }
 
     pub(crate) const fn is_witness(self) -> bool {

@@ -5,10 +5,12 @@
 //! of instructions is checked, since among many regions that decides whether the processor can overlap the
 //! cache misses of consecutive requests.
 
+use std::ptr::{self, NonNull};
+
 use super::Engine;
-use crate::entry::Candidate;
 use crate::entry::hazard::Lookup;
 use crate::store::hold::Hold;
+use crate::sync::{Relaxed, cold_path};
 use crate::{Access, Mode, Options, Region};
 
 impl Engine {
@@ -21,28 +23,40 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn fast_hit(&self, region: Region, access: Access, lookup: Lookup) -> Option<Hold> {
-        let record = self.store.hazards.own()?;
         let (start, end) = (region.addr(), region.addr().wrapping_add(region.len()));
         if end <= start || !self.check.passes() {
             return None;
         }
         let entry = self.store.tree.best_guess(start, end)?;
-        let serves =
-            |entry: Candidate<'_>| entry.covers(start, end) && entry.access().serves(access);
         // The state comes first, so that a later generation's range is never taken for this one's.
         let seen = entry.state.load();
-        if !seen.expects_hazards(record.group) || !serves(entry) {
+        if !seen.takes_hazards() || !entry.serves(start, end, access) {
             return None;
         }
+        let record = self.store.hazards.own().filter(|record| seen.has_group(record.group))?;
         let slot = record.free_slot(entry.ptr())?;
         // SAFETY: the slot is this thread's in this store, and `seen` takes hazards.
         let hold = unsafe { Hold::in_slot(slot, entry, seen, || entry.state.is_unchanged(seen)) }?;
-        // Generations wrap around.
-        if !serves(entry) {
+        // Generations wrap around. A release here would be a call, for which every hit would save registers.
+        if !entry.serves(start, end, access) {
+            cold_path();
+            record.stray.store(hold.into_raw().as_ptr(), Relaxed);
             return None;
         }
         record.count(lookup);
         Some(hold)
+    }
+
+    /// Whoever got nothing from a fast hit calls this.
+    #[inline(always)]
+    pub(super) fn release_stray(&self) {
+        if let Some(record) = self.store.hazards.own()
+            && let Some(stray) = NonNull::new(record.stray.load(Relaxed))
+        {
+            record.stray.store(ptr::null_mut(), Relaxed);
+            // SAFETY: it came from `into_raw`, and only this thread uses the record.
+            unsafe { Hold::from_raw(stray) }.release_later();
+        }
     }
 
     /// Starts fetching what hits on `regions` will read, so that they wait for memory together and not in turn.

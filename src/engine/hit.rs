@@ -80,6 +80,7 @@ impl Engine {
     #[inline(always)]
     fn look(&self, region: Region, options: &Options) -> Result<Result<Hold, Miss>, Error> {
         let Options { access, mode, is_exact, .. } = *options;
+        self.release_stray();
         if options.has_forbidden_rights() {
             return Err(Cause::RemoteRights.into());
         }
@@ -122,6 +123,7 @@ impl Engine {
     #[inline(never)]
     fn find_slowly(&self, region: Region, access: Access) -> Option<Hold> {
         let _no_cancel = NoCancel::new();
+        self.release_stray();
         let found = self.find_for_certain(region, access);
         self.count(if found.is_some() { Lookup::Found } else { Lookup::NotFound });
         found
@@ -172,8 +174,7 @@ impl Engine {
     ) -> Option<Sighting<'_>> {
         self.store.tree.search(region, |entry| {
             let seen = entry.state.load();
-            let serves =
-                || entry.covers(region.addr(), region.end()) && entry.access().serves(access);
+            let serves = || entry.serves(region.addr(), region.end(), access);
             (seen.takes_holds() && serves() && fits(entry)).then_some((entry, seen))
         })
     }

@@ -14,14 +14,15 @@
 //! Async-signal-safe, but for making and dropping records and finding a thread's own.
 
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, atomic as unmodelled};
 
 use super::clock::Clock;
 use super::payload::{Candidate, Entry, EntryPtr};
 use super::state::{GENERATION_BITS, Groups, Snapshot};
 use super::thread_id::{self, FIRST_ID, MAX_THREADS};
 use crate::sync::{
-    AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, fill, seq_cst, size, try_box,
+    AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, cold_path, fill, seq_cst, size,
+    try_box,
 };
 use crate::tree::ITEM_ALIGN;
 
@@ -87,6 +88,8 @@ pub(crate) struct HazardRecord {
     slots: [HazardSlot; SLOTS + WAYS - 1],
     pub(crate) group: Groups,
     lookups: [Counter; 3],
+    /// Null, or a raw hold that a fast hit took by mistake, and left for the general one to release.
+    pub(crate) stray: unmodelled::AtomicPtr<()>,
     /// The budget's, which a release would otherwise have to look up far from the entry.
     pub(crate) clock: Arc<Clock>,
 }
@@ -110,7 +113,13 @@ impl HazardRecord {
     /// An empty slot in which a scan for `entry` will look.
     #[inline(always)]
     pub(crate) fn free_slot(&self, entry: EntryPtr) -> Option<NonNull<HazardSlot>> {
-        let slot = self.slots_for(entry).iter().find(|slot| slot.is_free())?;
+        let slots = self.slots_for(entry);
+        let slot = if slots[0].is_free() {
+            &slots[0]
+        } else {
+            cold_path();
+            slots[1..].iter().find(|slot| slot.is_free())?
+        };
         // Derived from the whole record, for `around`.
         Some(NonNull::from(self).cast().with_addr(NonNull::from(slot).addr()))
     }
@@ -170,6 +179,7 @@ impl HazardRecords {
                     fill(&raw mut (*new).slots, slot);
                     (&raw mut (*new).group).write(Groups::of_thread(id));
                     (&raw mut (*new).lookups).write(Default::default());
+                    (&raw mut (*new).stray).write(Default::default());
                     (&raw mut (*new).clock).write(self.clock.clone());
                 })
             }?;

@@ -7,13 +7,18 @@ use std::sync::{Arc, atomic as unmodelled};
 use super::descriptor::{Descriptor, Identity};
 use super::state::{GENERATION_BITS, Lifetime, Snapshot, State};
 use super::tracker::Tracker;
-use crate::sync::{AcqRel, Acquire, AtomicU8, AtomicU64, Relaxed, SharedCell};
+use crate::sync::{AcqRel, Acquire, AtomicU32, AtomicU64, Relaxed, SharedCell};
 use crate::tree::{self, ItemPtr, ItemRef, Payload};
 use crate::{Access, Memory, Region};
 
 pub(crate) type Entry<'a> = ItemRef<'a, Registered>;
 pub(crate) type Candidate<'a> = tree::Candidate<'a, Registered>;
 pub(crate) type EntryPtr = ItemPtr<Registered>;
+
+/// In an entry's terms: its device's ordinal, and the logarithm of the alignment to which its range is padded.
+const DEVICE: u32 = 0xFFFF << 4;
+const PADDING: u32 = 63 << 21;
+const _: () = assert!((DEVICE | PADDING) & !Access::SPARE_BITS == 0);
 
 /// A registrar's handle, or a pointer to it if it is larger.
 #[derive(Clone, Copy)]
@@ -32,10 +37,8 @@ impl Default for HandleWord {
 #[derive(Default)]
 pub(crate) struct Registered {
     pub(crate) state: State,
-    access: AtomicU8,
-    /// The logarithm of the alignment to which the range is padded for the registrar.
-    padding: unmodelled::AtomicU8,
-    device: unmodelled::AtomicU16,
+    /// The access, and in its spare bits the device and the padding.
+    terms: AtomicU32,
     /// The low half of the [`Clock`](super::clock::Clock)'s reading at the last release.
     pub(super) used: unmodelled::AtomicU32,
 }
@@ -80,7 +83,14 @@ impl Drop for Cold {
 impl Candidate<'_> {
     #[inline(always)]
     pub(crate) fn access(self) -> Access {
-        Access::from_stored(self.access.load(Relaxed))
+        Access::from_stored(self.terms.load(Relaxed) & !Access::SPARE_BITS)
+    }
+
+    /// Whether its range and its access would do for a request.
+    #[inline(always)]
+    pub(crate) fn serves(self, start: usize, end: usize, access: Access) -> bool {
+        // `serves` ignores the spare bits.
+        self.covers(start, end) && Access::from_stored(self.terms.load(Relaxed)).serves(access)
     }
 
     /// Whether its key reaches just these bytes, with just these rights.
@@ -91,12 +101,14 @@ impl Candidate<'_> {
     /// What the registrar is given. The entry serves, and hears of changes to, only its own `region`.
     #[inline]
     pub(crate) fn registered(self) -> Region {
-        self.region().whole_pages(1 << self.padding.load(Relaxed)).unwrap_or(self.region())
+        self.region()
+            .whole_pages(1 << ((self.terms.load(Relaxed) & PADDING) >> PADDING.trailing_zeros()))
+            .unwrap_or(self.region())
     }
 
     pub(crate) fn identity(self, state: Snapshot) -> Option<Identity> {
         state.is_device().then(|| Identity {
-            device: self.device.load(Relaxed),
+            device: (self.terms.load(Relaxed) >> DEVICE.trailing_zeros()) as u16,
             id: self.cold().allocation_id.load(Relaxed),
         })
     }
@@ -114,12 +126,13 @@ impl<'a> Entry<'a> {
     /// The tree's writer is inserting the entry.
     pub(super) unsafe fn begin(self, descriptor: Descriptor, alignment: usize, lifetime: Lifetime) {
         // Relaxed throughout: the state word, written last, publishes the descriptor (rule 2).
-        self.access.store(descriptor.access.stored(), Relaxed);
-        self.padding.store(alignment.trailing_zeros() as u8, Relaxed);
+        let mut terms =
+            descriptor.access.bits() | alignment.trailing_zeros() << PADDING.trailing_zeros();
         if let Some(Identity { device, id }) = descriptor.identity {
-            self.device.store(device, Relaxed);
+            terms |= u32::from(device) << DEVICE.trailing_zeros();
             self.cold().allocation_id.store(id, Relaxed);
         }
+        self.terms.store(terms, Relaxed);
         let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0;
         // SAFETY: the caller's promise.
         unsafe {

@@ -160,10 +160,10 @@ impl Snapshot {
         !self.any(NO_HAZARDS)
     }
 
-    /// It takes hazards, and a scan will look at the slots of `group`.
+    /// Whether a scan will look at the slots of `group`.
     #[inline(always)]
-    pub(crate) fn expects_hazards(self, group: Groups) -> bool {
-        self.takes_hazards() && self.any(group.0)
+    pub(crate) fn has_group(self, group: Groups) -> bool {
+        self.any(group.0)
     }
 
     pub(crate) fn references(self) -> u64 {

@@ -10,6 +10,7 @@ use crate::entry::hazard::{HazardRecord, HazardSlot};
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Entry, EntryPtr, Reference};
 use crate::os::cancel::NoCancel;
+use crate::sync::cold_path;
 
 /// Tells a raw hold that points to its slot from one that points to its entry, and from null.
 const SLOT_TAG: usize = 1;
@@ -71,6 +72,7 @@ impl Hold {
             if confirm() {
                 return Some(Self { entry: entry.ptr(), slot: Some(slot) });
             }
+            cold_path();
             // If a scan has taken this for a hold, others have acted on that, so it is one. The entry
             // was valid when it was seen, which was after the request began.
             slot.as_ref().empty().then(|| Reference::from_ptr(entry.ptr()).into())
@@ -134,7 +136,8 @@ impl Hold {
     pub(crate) fn into_raw(self) -> NonNull<()> {
         let hold = ManuallyDrop::new(self);
         match hold.slot {
-            Some(slot) => slot.cast().map_addr(|addr| addr | SLOT_TAG),
+            // SAFETY: it stays within the slot.
+            Some(slot) => unsafe { slot.cast().byte_add(SLOT_TAG) },
             None => hold.entry.as_raw(),
         }
     }

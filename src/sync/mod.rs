@@ -8,7 +8,7 @@ use loom as runtime;
 use std as runtime;
 
 pub(crate) use runtime::sync::atomic::{
-    AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+    AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 pub(crate) use runtime::sync::{Condvar, Mutex, MutexGuard};
 pub(crate) use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -67,6 +67,11 @@ pub(crate) fn prefetch<T>(value: &T) {
     }
     let _ = address;
 }
+
+/// Tells the compiler that its caller's branch is seldom taken.
+#[cold]
+#[inline(always)]
+pub(crate) fn cold_path() {}
 
 /// Picks a size. Under loom it is tiny, so that overflow and recycling happen within a few steps.
 pub(crate) const fn size(real: usize, modelled: usize) -> usize {

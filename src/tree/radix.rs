@@ -8,14 +8,14 @@
 //! Nothing is ever moved or rebalanced. The writer links and unlinks single pointers, and what it
 //! unlinks keeps its own links for a grace period, so a protected walk misses no item that stays.
 //!
-//! The radix covers 48-bit addresses. Higher bits alias, which only lengthens chains, since every
-//! reader compares the real range.
+//! The radix covers 2^27 slots, which is 512 GiB in the smallest class. Higher bits alias, which only
+//! lengthens chains, since every reader compares the real range. Another level would cost each hit a load.
 //!
 //! Async-signal-safe, but for making and dropping a tree.
 
 use std::hint::{assert_unchecked, select_unpredictable};
-use std::num::NonZero;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU8;
 use std::{array, iter, ptr};
 
 use crossbeam_utils::CachePadded;
@@ -28,14 +28,14 @@ use super::slabs::{Label, Unit};
 use super::spare::Linked;
 use crate::Region;
 use crate::sync::{
-    Acquire, AtomicPtr, AtomicU64, Counter, Relaxed, SharedCell, fill, prefetch, size,
+    Acquire, AtomicPtr, AtomicU64, Counter, Relaxed, Release, SharedCell, fill, prefetch, size,
 };
 
 const SMALLEST_SHIFT: usize = 12;
 const CLASSES: usize = size(52, 4);
 const NODE_BITS: usize = size(9, 1);
 const FANOUT: usize = 1 << NODE_BITS;
-pub(super) const DEPTH: usize = size(4, 2);
+pub(super) const DEPTH: usize = size(3, 2);
 const SLOT_MASK: usize = (1 << (NODE_BITS * DEPTH)) - 1;
 
 /// The longest range that an item can have.
@@ -121,7 +121,11 @@ pub(super) struct Arenas<P: Payload> {
 pub(crate) struct Tree<P: Payload> {
     /// A bit for each class that has items.
     pub(super) classes: AtomicU64,
-    pub(super) roots: [AtomicPtr<()>; CLASSES],
+    /// A hint for hits. At the logarithm of a range's last offset, it has the shift of the first class that
+    /// is in use and large enough, or else 0.
+    likely_shifts: [AtomicU8; usize::BITS as usize],
+    /// By the shift of their class, so that some are never used.
+    roots: [AtomicPtr<()>; SMALLEST_SHIFT + CLASSES],
     pub(super) readers: CachePadded<Readers>,
     pub(super) gc: CachePadded<GcStack<P>>,
     /// Only the writer locks it. It is here so that the memory lasts as long as any reader.
@@ -134,6 +138,7 @@ impl<P: Payload> Tree<P> {
             Arenas { batches: Arena::default(), nodes: Default::default(), have_writer: false };
         Self {
             classes: AtomicU64::new(0),
+            likely_shifts: [const { AtomicU8::new(0) }; usize::BITS as usize],
             roots: array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),
             readers: CachePadded::new(Readers::new()),
             gc: CachePadded::new(GcStack::new()),
@@ -170,12 +175,28 @@ impl<P: Payload> Tree<P> {
     /// is larger than need be.
     #[inline(always)]
     fn likely_leaf(&self, start: usize, end: usize) -> Option<(&Node, usize, bool)> {
-        let least = class_of(end.wrapping_sub(start >> SMALLEST_SHIFT << SMALLEST_SHIFT));
-        let more = NonZero::new(self.classes.load(Acquire) >> least)?.trailing_zeros() as usize;
-        let slot = start.wrapping_shr(shift_of(least + more) as u32);
-        // SAFETY: only the bits of real classes are ever set.
-        unsafe { assert_unchecked(least + more < CLASSES) };
-        Some((self.leaf(least + more, slot)?, slot, more > 0))
+        let last = end.wrapping_sub(start >> SMALLEST_SHIFT << SMALLEST_SHIFT).wrapping_sub(1);
+        let log = (last | 1 << (SMALLEST_SHIFT - 1)).ilog2() as usize;
+        let shift = usize::from(self.likely_shifts[log].load(Relaxed));
+        // SAFETY: `note_classes` writes only shifts, which are below 64.
+        unsafe { assert_unchecked(shift < usize::BITS as usize) };
+        Some((self.leaf(shift, start >> shift)?, start >> shift, shift != log + 1))
+    }
+
+    /// For the writer, when `class` has gained its first item or lost its last.
+    pub(super) fn note_classes(&self, classes: u64, class: usize) {
+        self.classes.store(classes, Release);
+        let shift = set_bits(classes >> class << class).next().map_or(0, shift_of);
+        let lowest =
+            (classes & !(u64::MAX << class)).checked_ilog2().map_or(0, |below| below as usize + 1);
+        for likely in &self.likely_shifts[shift_of(lowest) - 1..shift_of(class)] {
+            likely.store(shift as u8, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn root(&self, class: usize) -> &AtomicPtr<()> {
+        &self.roots[shift_of(class)]
     }
 
     /// The first answer that `accept` gives for an item that covers `region`, which is not empty.
@@ -214,10 +235,10 @@ impl<P: Payload> Tree<P> {
     }
 
     #[inline(always)]
-    fn leaf(&self, class: usize, slot: usize) -> Option<&Node> {
+    fn leaf(&self, shift: usize, slot: usize) -> Option<&Node> {
         // SAFETY: a root, and then links above level 0.
         unsafe {
-            let mut node = Node::follow(self.roots.get(class)?)?;
+            let mut node = Node::follow(self.roots.get(shift)?)?;
             for level in (1..DEPTH).rev() {
                 node = Node::follow(node.link(level, slot))?;
             }
@@ -228,7 +249,7 @@ impl<P: Payload> Tree<P> {
     #[inline(always)]
     fn head(&self, class: usize, slot: usize) -> Option<Candidate<'_, P>> {
         // SAFETY: a link of one of this tree's leaves.
-        unsafe { Candidate::follow(self.leaf(class, slot)?.link(0, slot)) }
+        unsafe { Candidate::follow(self.leaf(shift_of(class), slot)?.link(0, slot)) }
     }
 
     /// Visits the items in each slot where one that overlaps `region` could start.
@@ -244,7 +265,7 @@ impl<P: Payload> Tree<P> {
             // Most ranges are small, and lie in one leaf.
             if first >> NODE_BITS != last >> NODE_BITS {
                 self.scan_leaves(class, first, last, visit);
-            } else if let Some(leaf) = self.leaf(class, first) {
+            } else if let Some(leaf) = self.leaf(shift, first) {
                 // SAFETY: one of this tree's leaves.
                 unsafe { scan_chains(&leaf.links[first % FANOUT..=last % FANOUT], visit) };
             }
@@ -258,7 +279,7 @@ impl<P: Payload> Tree<P> {
         last: usize,
         visit: &mut impl FnMut(Candidate<'t, P>),
     ) {
-        let root = &self.roots[class];
+        let root = self.root(class);
         // SAFETY: a root leads to a node of the top level.
         let mut scan = |first, last| unsafe { scan_slots(root, DEPTH - 1, first, last, visit) };
         let (low, high) = (first & SLOT_MASK, last & SLOT_MASK);

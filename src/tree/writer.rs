@@ -129,7 +129,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
 
         let tree = (*self.owner).as_ref();
         let mut parent: Option<&Node> = None;
-        let mut link = &tree.roots[class];
+        let mut link = tree.root(class);
         // SAFETY: the path leads from a root to a leaf, and this is the writer.
         unsafe {
             for level in (0..DEPTH).rev() {
@@ -161,7 +161,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         unsafe {
             let (class, slot) = place_of(item.candidate().region());
             let mut path: [Option<&Node>; DEPTH] = [None; DEPTH];
-            let mut head = &tree.roots[class];
+            let mut head = tree.root(class);
             for level in (0..DEPTH).rev() {
                 let node = Node::follow(head).expect("a linked item has a path");
                 path[level] = Some(node);
@@ -178,7 +178,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
                     break;
                 };
                 let parent = path.get(level + 1).copied().flatten();
-                let link = parent.map_or(&tree.roots[class], |parent| parent.link(level + 1, slot));
+                let link = parent.map_or(tree.root(class), |parent| parent.link(level + 1, slot));
                 link.store(ptr::null_mut(), Release);
                 count_link(tree, class, parent, false);
                 self.newer_limbo.nodes[level].push(NodePtr(node.into()));
@@ -282,7 +282,7 @@ fn place_of(region: Region) -> (usize, usize) {
 /// The caller is the writer.
 unsafe fn count_link<P: Payload>(tree: &Tree<P>, class: usize, node: Option<&Node>, set: bool) {
     let Some(Node { occupied, .. }) = node else {
-        return tree.classes.store(tree.classes.load(Relaxed) ^ (1 << class), Release);
+        return tree.note_classes(tree.classes.load(Relaxed) ^ (1 << class), class);
     };
     // SAFETY: the count belongs to the writer.
     unsafe { occupied.set(if set { occupied.get() + 1 } else { occupied.get() - 1 }) };
