@@ -94,6 +94,13 @@ impl<R: Registrar> Registration<'_, R> {
         self.hold.has_lost_pages()
     }
 
+    /// Whether the cache will keep it after its last release. False for an uncached registration, and
+    /// from the moment it is invalidated or revoked. It only reads a word, and never waits for a monitor.
+    #[inline]
+    pub fn is_cached(&self) -> bool {
+        self.hold.entry().state.load().is_cached()
+    }
+
     /// As `clone`, but `None` if the registration has two million holders already.
     pub fn try_clone(&self) -> Option<Self> {
         // SAFETY: it is a hold on the same entry.

@@ -65,6 +65,12 @@ macro_rules! settings {
                 Ok(())
             }
 
+            pub(super) fn unset_those_of_the_budget(&mut self) {
+                $(if settings!(@is_budget $scope) {
+                    self.$name = None;
+                })*
+            }
+
             /// The settings that have been given a value.
             pub(super) fn given(&self) -> impl Iterator<Item = &'static Setting> {
                 let given = [$(self.$name.is_some()),*];

@@ -107,6 +107,13 @@ impl Builder {
         self
     }
 
+    /// Unsets what [belongs to the budget](Setting::belongs_to_budget), so that the settings which built
+    /// one cache can build others that [join](Self::budget) it.
+    pub fn without_budget_settings(mut self) -> Self {
+        self.settings.unset_those_of_the_budget();
+        self
+    }
+
     /// Lets the cache tell device memory from host memory. Without this, all is taken for host memory.
     pub fn device_memory(mut self, devices: impl DeviceMemory) -> Self {
         self.devices = Some(Arc::new(devices));
