@@ -150,8 +150,8 @@ impl fmt::Display for Pinned {
         self.charged.iter().try_for_each(|bytes| {
             write!(
                 f,
-                "; the kernel has charged {bytes} bytes to it, since any part of a huge page \
-                 counts whole, and so do pins outside this budget"
+                "; the kernel has charged {bytes} bytes to it, and counts a whole huge page for any \
+                 part of one, as well as pins outside this budget"
             )
         })
     }

@@ -229,8 +229,13 @@ fn exhausted(
     let is_puzzling = matches!(&why, Shortage::Backend(error) if error.kind() == io::ErrorKind::OutOfMemory)
         && memlock.is_some_and(|limit| bytes + cost.bytes <= limit);
     let on_huge_pages = asked.whole_pages(os::HUGE_PAGE).unwrap_or(asked).len();
-    let charged = is_puzzling.then(|| budget.unlocked(os::pinned_bytes)).flatten();
-    let charged = charged.filter(|charged| Some(charged + on_huge_pages) > memlock);
+    // Rings and the user's other processes are charged too, so a refusal alone proves nothing.
+    let explains = |charged: &usize| {
+        Some(charged + on_huge_pages) > memlock
+            && (*charged > bytes || on_huge_pages > cost.bytes && os::huge_pages::are_near(asked))
+    };
+    let charged =
+        is_puzzling.then(|| budget.unlocked(|| os::pinned_bytes().filter(explains))).flatten();
     let usage = Pinned { bytes, regions, leaked_regions: leaked.regions, memlock, charged };
     Cause::Exhausted { asked, why, prospect: prospect.unwrap_or(by_holds), usage }.into()
 }

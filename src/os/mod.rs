@@ -4,6 +4,7 @@ pub(crate) mod cancel;
 mod cgroup;
 pub(crate) mod exit;
 pub(crate) mod futex;
+pub(crate) mod huge_pages;
 pub(crate) mod loader;
 pub(crate) mod mappings;
 pub(crate) mod parallel;
