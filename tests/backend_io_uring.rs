@@ -154,7 +154,7 @@ fn a_single_issuer_ring_serves_its_own_thread_and_explains_itself_to_others() {
     let (cache, memory) = (cache_on(&ring, 1), Mapping::new(1));
 
     let refused = thread::scope(|scope| scope.spawn(|| pin(&cache, memory.all())).join().unwrap());
-    assert_says(refused.unwrap_err(), "IORING_SETUP_SINGLE_ISSUER");
+    assert_says(refused.unwrap_err(), "on another thread");
     drop(pin(&cache, memory.all()).unwrap());
     cache.close().unwrap();
 }

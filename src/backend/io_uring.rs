@@ -2,28 +2,45 @@
 //!
 //! Each registration takes one slot of the ring's buffer table. Its index goes in the `buf_index`
 //! field of `READ_FIXED`, `WRITE_FIXED` and the other operations that take a fixed buffer.
+//!
+//! [`FixedBuffers`] is the registrar for one ring. [`Rings`] serves a ring for each thread.
 
+mod bell;
 mod calls;
+mod copies;
+mod issuer;
 mod late_unpins;
 mod probe;
+mod request;
+mod ring_buffers;
+mod rings;
+mod roster;
+mod staging;
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{io, process, ptr};
 
 use crossbeam_queue::ArrayQueue;
-use linux_raw_sys::io_uring::io_uring_register_op::{
-    IORING_REGISTER_BUFFERS, IORING_UNREGISTER_BUFFERS,
-};
+use linux_raw_sys::io_uring::io_uring_register_op::IORING_UNREGISTER_BUFFERS;
 
-use self::calls::{EMPTY_SLOT, io_uring_register, set_slot};
+use self::calls::{EMPTY_SLOT, give_table, io_uring_register, new_ring, set_slot};
+use self::issuer::Issuer;
 use self::late_unpins::LateUnpins;
+pub use self::request::RingRequest;
+pub use self::ring_buffers::{RingBuffer, RingBuffers};
+pub use self::rings::Rings;
+use self::staging::Staging;
 use super::explained::explained;
-use crate::{Memory, RegisterError, Registrar, Request};
+use crate::{Constraints, Memory, RegisterError, Registrar, Request};
 
 /// Registers memory in the buffer table of an io_uring. Needs Linux 5.13.
 ///
 /// The kernel always pins for writing, so read-only memory cannot be registered, whatever rights
 /// are asked for. Dropping this value removes the table, and the ring can then be given another.
+///
+/// The cache of a ring with `IORING_SETUP_SINGLE_ISSUER` stays on that ring's
+/// [single thread](Constraints::single_thread). If the ring starts disabled, it has no thread yet: enable
+/// it first, and then build the cache on that thread.
 ///
 /// ```no_run
 /// use std::os::fd::AsFd;
@@ -46,6 +63,10 @@ pub struct FixedBuffers {
     /// A forked child shares the table, so only this process may change it.
     owner: u32,
     late_unpins: Option<LateUnpins>,
+    issuer: Issuer,
+    largest_buffer: usize,
+    /// For a table that other rings copy from.
+    staging: Option<Staging>,
 }
 
 /// One slot of a ring's buffer table.
@@ -82,24 +103,44 @@ impl FixedBuffers {
             ));
         }
         let ring = ring.try_clone_to_owned()?;
-        // Empty entries do what IORING_RSRC_REGISTER_SPARSE does, and on older kernels too.
-        let table = vec![EMPTY_SLOT; slots.into()];
-        // SAFETY: this opcode reads `slots` iovecs, which is what `table` holds.
-        unsafe {
-            io_uring_register(&ring, IORING_REGISTER_BUFFERS, table.as_ptr().cast(), slots.into())
-        }
-        .map_err(explain_setup)?;
+        give_table(&ring, slots).map_err(explain_setup)?;
 
         let free_slots = ArrayQueue::new(slots.into());
         for slot in 0..slots {
             free_slots.force_push(slot);
         }
         Ok(Self {
+            issuer: Issuer::of(&ring),
+            largest_buffer: probe::largest_buffer(&ring),
+            staging: None,
             ring,
             free_slots,
             owner: process::id(),
             late_unpins: (!probe::unpins_at_once()).then(LateUnpins::new),
         })
+    }
+
+    /// A table on a ring of its own, which any thread may change.
+    fn on_side_ring(slots: u16) -> io::Result<Self> {
+        let ring = new_ring().map_err(|error| explained(error, "cannot set up an io_uring"))?;
+        let mut table = Self::new(ring.as_fd(), slots)?;
+        table.staging = probe::can_copy_slots().then(Staging::new).transpose()?;
+        Ok(table)
+    }
+
+    fn can_be_copied(&self) -> bool {
+        self.staging.is_some()
+    }
+
+    fn is_empty(&self) -> bool {
+        self.free_slots.is_full()
+    }
+
+    fn pin(&self, slot: u16, buffer: libc::iovec) -> io::Result<()> {
+        match &self.staging {
+            Some(staging) => staging.pin(&self.ring, slot, buffer),
+            None => set_slot(&self.ring, slot, buffer, 0),
+        }
     }
 
     fn check_owner(&self) -> io::Result<()> {
@@ -134,10 +175,8 @@ impl Registrar for FixedBuffers {
             iov_len: region.len(),
         };
         let pinned = match &self.late_unpins {
-            Some(late_unpins) => {
-                late_unpins.pin_patiently(region.len(), || set_slot(&self.ring, slot, buffer, 0))
-            }
-            None => set_slot(&self.ring, slot, buffer, 0),
+            Some(late_unpins) => late_unpins.pin_patiently(region.len(), || self.pin(slot, buffer)),
+            None => self.pin(slot, buffer),
         };
         if let Err(error) = pinned {
             self.free_slots.force_push(slot);
@@ -148,13 +187,20 @@ impl Registrar for FixedBuffers {
 
     fn deregister(&self, FixedBuffer { slot, len }: FixedBuffer) -> io::Result<()> {
         self.check_owner()?;
-        let cleared = set_slot(&self.ring, slot, EMPTY_SLOT, 0);
+        let cleared = match &self.staging {
+            Some(staging) => staging.unpin(&self.ring, slot, len as usize),
+            None => set_slot(&self.ring, slot, EMPTY_SLOT, 0),
+        };
         if let Some(late_unpins) = &self.late_unpins {
             late_unpins.note_unpin(len);
         }
         // Even a slot that could not be cleared is usable: its next registration replaces it.
         self.free_slots.force_push(slot);
         cleared.map_err(explain_update)
+    }
+
+    fn constraints(&self) -> Constraints {
+        self.issuer.constraints(&self.ring).max_registration(self.largest_buffer)
     }
 }
 
@@ -170,7 +216,7 @@ impl Drop for FixedBuffers {
 }
 
 const SINGLE_ISSUER: &str = "the ring was set up with IORING_SETUP_SINGLE_ISSUER and refuses other threads; \
-    drop that flag, or use the cache on the ring's thread alone, with reaper=off and no shared budget";
+    enable it first, and then make and drop its table and its cache on the ring's thread";
 
 fn explain_setup(error: io::Error) -> io::Error {
     let explanation = match error.raw_os_error() {
@@ -189,8 +235,7 @@ fn explain_setup(error: io::Error) -> io::Error {
 fn explain_update(error: io::Error) -> io::Error {
     let explanation = match error.raw_os_error() {
         Some(libc::EFAULT) => {
-            "io_uring pins only memory that is mapped, writable, not backed by a file on disk \
-             and, on older kernels, at most 1 GiB long"
+            "io_uring pins only memory that is mapped, writable and not backed by a file on disk"
         }
         Some(libc::EOPNOTSUPP) => "io_uring cannot pin memory that is backed by a file",
         Some(libc::EEXIST) => SINGLE_ISSUER,

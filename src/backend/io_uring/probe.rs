@@ -1,16 +1,40 @@
-//! Finds out whether clearing a slot unpins its pages at once. The kernel's version does not tell,
-//! since vendors backport.
+//! Finds out what the kernel's buffer tables can do. Its version does not tell, since vendors backport.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
-use linux_raw_sys::io_uring::io_uring_params;
-use linux_raw_sys::io_uring::io_uring_register_op::IORING_REGISTER_BUFFERS;
-
-use super::calls::{EMPTY_SLOT, io_uring_register, set_slot};
+use super::calls::{EMPTY_SLOT, copy_slot, ring_with_slots, set_slot};
 use crate::os::raw;
 
+/// The kernel checks a buffer's length before it sees that the range wraps around, so a wrapping one
+/// tells whether a length is allowed, and changes nothing.
+pub(super) fn largest_buffer(ring: &OwnedFd) -> usize {
+    const ALWAYS_ALLOWED: usize = 1 << 30;
+    let is_allowed = |iov_len: &usize| {
+        let buffer =
+            libc::iovec { iov_base: ptr::without_provenance_mut(usize::MAX), iov_len: *iov_len };
+        set_slot(ring, 0, buffer, 0).is_err_and(|it| it.raw_os_error() == Some(libc::EOVERFLOW))
+    };
+    let larger = (1..=ALWAYS_ALLOWED.leading_zeros()).map(|shift| ALWAYS_ALLOWED << shift);
+    larger.take_while(is_allowed).last().unwrap_or(ALWAYS_ALLOWED)
+}
+
+/// Whether one slot can be copied into a table without harm to the others. A kernel may take the call
+/// and yet drop the slots behind the copy, which a tag there would report.
+pub(super) fn can_copy_slots() -> bool {
+    let probe = || -> io::Result<bool> {
+        let (page, from, to) = (Page::new()?, ring_with_slots(1)?, ring_with_slots(2)?);
+        set_slot(&to, 1, page.buffer(), 1)?;
+        let is_harmless = copy_slot((&from, 0), (&to, 0)).is_ok() && !has_completion(&to)?;
+        set_slot(&to, 1, EMPTY_SLOT, 0)?;
+        Ok(is_harmless && has_completion(&to)?)
+    };
+    probe().unwrap_or(false)
+}
+
+/// Whether clearing a slot unpins its pages at once.
+///
 /// False also if the probe cannot run: a needless wait does less harm than a needless failure.
 pub(super) fn unpins_at_once() -> bool {
     static PROVEN: AtomicBool = AtomicBool::new(false);
@@ -23,29 +47,19 @@ pub(super) fn unpins_at_once() -> bool {
 /// Clears a tagged slot, and looks for the tag's completion. That needs a ring of our own, because
 /// the caller would not expect it.
 fn probe() -> io::Result<bool> {
-    let (page, ring) = (Page::new()?, ring_with_one_slot()?);
+    let (page, ring) = (Page::new()?, ring_with_slots(1)?);
     set_slot(&ring, 0, page.buffer(), 1)?;
     set_slot(&ring, 0, EMPTY_SLOT, 0)?;
+    has_completion(&ring)
+}
 
+fn has_completion(ring: &OwnedFd) -> io::Result<bool> {
     let mut completions = libc::pollfd { fd: ring.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     let mut no_time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     let args = [raw::address_of(&mut completions), 1, raw::address_of(&mut no_time)];
     // SAFETY: one `pollfd`, a time and no signal mask.
     unsafe { raw::call(libc::SYS_ppoll, args) }.map_err(io::Error::from_raw_os_error)?;
     Ok(completions.revents & libc::POLLIN != 0)
-}
-
-fn ring_with_one_slot() -> io::Result<OwnedFd> {
-    // SAFETY: the parameters are plain integers, nobody else owns the new descriptor, and the opcode
-    // reads one iovec.
-    unsafe {
-        let mut params: io_uring_params = mem::zeroed();
-        let fd = raw::call(libc::SYS_io_uring_setup, [1, raw::address_of(&mut params)])
-            .map_err(io::Error::from_raw_os_error)?;
-        let ring = OwnedFd::from_raw_fd(fd as i32);
-        io_uring_register(&ring, IORING_REGISTER_BUFFERS, [EMPTY_SLOT].as_ptr().cast(), 1)?;
-        Ok(ring)
-    }
 }
 
 /// Shared, so that it merges with no other mapping. Part of a huge page would be charged whole.
@@ -102,7 +116,7 @@ mod tests {
 
     #[test]
     fn the_probe_agrees_with_what_becomes_of_a_pinned_page() {
-        let ring = match ring_with_one_slot() {
+        let ring = match ring_with_slots(1) {
             Ok(ring) => ring,
             Err(error) => {
                 assert!(std::env::var("CI").as_deref() != Ok("true"), "CI needs io_uring: {error}");
