@@ -213,6 +213,9 @@ fn never_fits(error: &RegisterError, cost: Amount) -> bool {
         && os::has_pinned_pages()
 }
 
+/// The kernel's count can be ahead by a few pages that it has yet to release, such as those of a probe.
+const STRAY_PINS: usize = 64 << 10;
+
 /// Without a `prospect`, that depends on whether the budget has anything to release.
 #[cold]
 fn exhausted(
@@ -232,7 +235,8 @@ fn exhausted(
     // Rings and the user's other processes are charged too, so a refusal alone proves nothing.
     let explains = |charged: &usize| {
         Some(charged + on_huge_pages) > memlock
-            && (*charged > bytes || on_huge_pages > cost.bytes && os::huge_pages::are_near(asked))
+            && (*charged > bytes + STRAY_PINS
+                || on_huge_pages > cost.bytes && os::huge_pages::are_near(asked))
     };
     let charged =
         is_puzzling.then(|| budget.unlocked(|| os::pinned_bytes().filter(explains))).flatten();
