@@ -59,13 +59,13 @@ struct Local {
 }
 
 enum Table {
-    Copying(RefCell<Copies>),
+    Copying(Box<RefCell<Copies>>),
     Pinning(Cache<FixedBuffers>),
 }
 
 impl RingBuffers {
     pub(super) fn copying(roster: Arc<Roster>, copies: Copies) -> io::Result<Self> {
-        Self::new(roster, Table::Copying(copies.into()), None)
+        Self::new(roster, Table::Copying(Box::new(copies.into())), None)
     }
 
     pub(super) fn pinning(roster: Arc<Roster>, cache: Cache<FixedBuffers>) -> io::Result<Self> {
