@@ -222,6 +222,9 @@ fn never_fits(error: &RegisterError, cost: Amount) -> bool {
         && os::has_pinned_pages()
 }
 
+/// The kernel's count can be ahead by a few pages that it has yet to release, such as those of a probe.
+const STRAY_PINS: usize = 64 << 10;
+
 /// Without a `prospect`, that depends on whether the budget has anything to release.
 #[cold]
 fn exhausted(
@@ -238,8 +241,14 @@ fn exhausted(
     let is_puzzling = matches!(&why, Shortage::Backend(error) if error.kind() == io::ErrorKind::OutOfMemory)
         && memlock.is_some_and(|limit| bytes + cost.bytes <= limit);
     let on_huge_pages = asked.whole_pages(os::HUGE_PAGE).unwrap_or(asked).len();
-    let charged = is_puzzling.then(|| budget.unlocked(os::pinned_bytes)).flatten();
-    let charged = charged.filter(|charged| Some(charged + on_huge_pages) > memlock);
+    // Rings and the user's other processes are charged too, so a refusal alone proves nothing.
+    let explains = |charged: &usize| {
+        Some(charged + on_huge_pages) > memlock
+            && (*charged > bytes + STRAY_PINS
+                || on_huge_pages > cost.bytes && os::huge_pages::are_near(asked))
+    };
+    let charged =
+        is_puzzling.then(|| budget.unlocked(|| os::pinned_bytes().filter(explains))).flatten();
     let usage = Pinned {
         bytes,
         regions,
