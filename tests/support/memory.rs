@@ -84,10 +84,8 @@ impl Mapping {
     pub fn resident_pages(&self) -> usize {
         let mut flags = vec![0u8; self.0.len() / page_size()];
         // SAFETY: it writes one byte for each page.
-        assert_eq!(
-            unsafe { libc::mincore(self.0.addr() as _, self.0.len(), flags.as_mut_ptr()) },
-            0
-        );
+        let result = unsafe { libc::mincore(self.0.addr() as _, self.0.len(), flags.as_mut_ptr()) };
+        assert_eq!(result, 0);
         flags.iter().filter(|flag| *flag & 1 != 0).count()
     }
 
