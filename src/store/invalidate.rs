@@ -57,7 +57,9 @@ impl Store {
             if let Some(tracker) = entry.tracker(before) {
                 tracker.note(region, change);
             }
-            if before.is_cached() && matches!(change, Change::Imminent { .. }) {
+            // A caller's own hook, such as Open MPI's, can report an unmap ahead of ours.
+            let is_unmap = matches!(change, Change::Imminent { .. } | Change::Certain);
+            if before.is_cached() && is_unmap && !before.is_device() {
                 // A software key is used without hits.
                 let was_used = before.was_hit() || entry.tracker(before).is_some();
                 self.unused_deaths.set(if was_used { 0 } else { self.unused_deaths.get() + 1 });

@@ -29,6 +29,20 @@ fn buffers_that_are_used_once_stop_being_watched_until_one_is_used_again() {
 }
 
 #[test]
+fn so_do_buffers_whose_unmap_the_program_reports_first() {
+    on_top_rung(|stage| {
+        let cache = stage.cache();
+        for block in (0..1000).map(|_| buffer()) {
+            cache.use_once(block.all());
+            cache.invalidate(block.all());
+        }
+        let block = buffer();
+        cache.use_once(block.all());
+        assert_eq!(cache.stats().idle.entries, 0);
+    });
+}
+
+#[test]
 fn large_buffers_and_hooks_alone_are_cached_all_the_same() {
     on_top_rung(|stage| {
         let cache = stage.build(Cache::builder(), Backend::counting());
