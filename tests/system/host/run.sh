@@ -88,55 +88,57 @@ alone() {
     mpi "$1" -n 1 --mca btl self "${@:2}"
 }
 
-# routes_are PATTERN ROUTE...: see staleness.c, which tries four ways by each.
-routes_are() {
-    local route
-    for route in "${@:2}"; do says "^$route: $1\$"; done
+# cases_are PATTERN CASE...: the result of each case. A route of staleness.c counts four ways.
+cases_are() {
+    local name
+    for name in "${@:2}"; do says "^$name: $1\$"; done
 }
 
 never_stale() {
     alone "$1" "$work/$1/staleness"
-    routes_are 'stale=0 cached=4' libc syscall inline
+    cases_are 'stale=0 cached=4' libc syscall inline
     says 'truncate: stale=0 cached=0'
     rcache=grdma alone "$1" "$work/$1/staleness"
-    routes_are 'stale=4 cached=4' syscall inline
+    cases_are 'stale=4 cached=4' syscall inline
     says 'truncate: stale=1 '
 }
 
 never_stale_without_leave_pinned() {
     local held=(--mca mpi_leave_pinned 0 "$work/$1/staleness" held)
     alone "$1" "${held[@]}"
-    routes_are 'stale=0 cached=4' libc syscall inline
+    cases_are 'stale=0 cached=4' libc syscall inline
     alone "$1" --mca rcache_pincache_monitor external "${held[@]}"
-    routes_are 'stale=0 cached=0' libc syscall inline truncate
+    cases_are 'stale=0 cached=0' libc syscall inline truncate
     alone "$1" --mca mpi_leave_pinned 0 --mca rcache_pincache_leave_pinned on "$work/$1/staleness"
-    routes_are 'stale=0 cached=4' libc syscall inline
+    cases_are 'stale=0 cached=4' libc syscall inline
     rcache=grdma alone "$1" "${held[@]}"
-    routes_are 'stale=4 cached=4' libc syscall inline
+    cases_are 'stale=4 cached=4' libc syscall inline
 }
 
-# Open MPI's hook sees neither what mmap nor what mremap puts in the place of other pages.
+# Open MPI's hook misses one of the four ways, as it does under grdma.
 each_source_works_alone() {
     alone "$1" "$work/$1/staleness" deaf
-    routes_are 'stale=0 cached=4' libc syscall inline
+    cases_are 'stale=0 cached=4' libc syscall inline
+    alone "$1" --mca rcache_pincache_monitor userfaultfd "$work/$1/staleness" deaf
+    cases_are 'stale=0 cached=4' libc syscall inline
     alone "$1" --mca rcache_pincache_monitor external "$work/$1/staleness"
-    routes_are 'stale=[0-2] cached=4' libc
+    cases_are 'stale=[01] cached=4' libc
     alone "$1" --mca rcache_pincache_monitor external "$work/$1/staleness" deaf
-    routes_are 'stale=4 cached=4' libc syscall inline
+    cases_are 'stale=4 cached=4' libc syscall inline
 }
 
 accelerator_memory() {
     alone "$1" "$work/$1/accelerator" rounds
-    routes_are 'stale=0 pins=10' flagged unflagged
+    cases_are 'stale=0 pins=10' flagged unflagged
     alone "$1" "$work/$1/accelerator" constant-id
-    routes_are 'stale=9 pins=[01]' flagged unflagged
+    cases_are 'stale=9 pins=[01]' flagged unflagged
     alone "$1" --mca rcache_pincache_cache_shared_mappings on "$work/$1/accelerator" unidentified
-    routes_are 'stale=0 pins=20' 'no id' 'no range'
+    cases_are 'stale=0 pins=20' 'no id' 'no range'
     [ "$1" = 5.0 ] || return 0
-    routes_are 'stale=0 pins=20' unified
+    cases_are 'stale=0 pins=20' unified
     # 5.0 has no headers here. That grdma can use the stand-in shows that the table's layout is right.
     rcache=grdma alone "$1" "$work/$1/accelerator" rounds
-    routes_are 'stale=0 pins=10' flagged
+    cases_are 'stale=0 pins=10' flagged
 }
 
 hits_take_no_lock() {
@@ -181,7 +183,7 @@ finds_a_library_or_uses_its_own() {
     component_prefix=$moved scenario 4.1 hit-once
     says "^library: $moved/lib/"
 
-    # It stands for an older library, which lacks functions, and for none.
+    # An older library lacks functions, and none of those that it has may be used.
     mkdir -p "$work/older"
     echo 'int pincache_create(void) { return -1; }' | "$OMPI_CC" -shared -fPIC -xc - -o "$work/older/libpincache.so.0"
     from_home "$moved/$file" -x LD_LIBRARY_PATH="$work/older"
@@ -233,6 +235,11 @@ layouts_match_the_headers() {
     done
 }
 
+tallies_race() {
+    "$OMPI_CC" "${strict[@]}" "$here/tallies.c" capi/openmpi/users.c -o "$work/tallies"
+    timeout 150 "$work/tallies"
+}
+
 component_exports_one_symbol() {
     [ "$(nm -D --defined-only --just-symbols "$work/4.1/lib/openmpi/mca_rcache_pincache.so")" = \
         mca_rcache_pincache_component ]
@@ -274,6 +281,7 @@ build
 try "make install with DESTDIR" staged_install
 try "libfabric example" libfabric_example
 try "layouts match Open MPI's headers" layouts_match_the_headers
+try "threads race on the count of users" tallies_race
 try "the component exports one symbol" component_exports_one_symbol
 try "the component finds a library, or uses its own" finds_a_library_or_uses_its_own
 for series in 4.1 5.0; do
