@@ -245,7 +245,7 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// The first step of [`acquire`](Self::acquire), for a wrapper whose own fast path must need no stack
-    /// frame. It takes only the commonest hits, so `None` says nothing of the request: follow it with `acquire`
+    /// frame. It takes only the commonest hits, and none at address 0, so `None` says nothing of the request: follow it with `acquire`
     /// or `begin` on the same thread, which may have something of this call to finish.
     #[inline(always)]
     pub fn acquire_fast(

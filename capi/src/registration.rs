@@ -136,7 +136,8 @@ unsafe fn hit(
     let (Some(cache), Some(access)) = (unsafe { cache.as_ref() }, Access::from_bits(access)) else {
         return false;
     };
-    if reg.is_null() || addr.is_null() {
+    // A null `addr` needs no test, since no fast hit is on page 0.
+    if reg.is_null() {
         return false;
     }
     let hold = cache.acquire_fast(region(addr, len), plain(access));

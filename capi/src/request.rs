@@ -29,19 +29,19 @@ pub(crate) fn plain(access: Access) -> Options {
     unsafe { Options::new(access).allow_remote() }
 }
 
+#[inline(always)]
 pub(crate) fn options(access: u32, flags: u32, argument: *mut c_void) -> Result<Options, Failure> {
     let mut options = plain(rights(access)?).argument(argument.expose_provenance());
-    let mut rest = flags;
-    for (flag, apply) in [
-        (PINCACHE_FLAG_EXACT, Options::exact as fn(Options) -> Options),
-        (PINCACHE_FLAG_VOUCH, Options::vouch),
-        (PINCACHE_FLAG_WAIT_FOR_ROOM, Options::wait_for_room),
-    ] {
-        if flags & flag != 0 {
-            (options, rest) = (apply(options), rest & !flag);
-        }
+    if flags & PINCACHE_FLAG_EXACT != 0 {
+        options = options.exact();
     }
-    match rest {
+    if flags & PINCACHE_FLAG_VOUCH != 0 {
+        options = options.vouch();
+    }
+    if flags & PINCACHE_FLAG_WAIT_FOR_ROOM != 0 {
+        options = options.wait_for_room();
+    }
+    match flags & !(PINCACHE_FLAG_EXACT | PINCACHE_FLAG_VOUCH | PINCACHE_FLAG_WAIT_FOR_ROOM) {
         0 => Ok(options),
         PINCACHE_FLAG_BYPASS => Ok(options.mode(Mode::Bypass)),
         PINCACHE_FLAG_PERSISTENT => Ok(options.mode(Mode::Persistent)),

@@ -104,6 +104,11 @@ static void bad_requests(struct backend *backend)
     CHECK_FAILS(pincache_register(cache, memory, 1, 0, 1u << 31, &reg), -EINVAL, "flags");
     CHECK_FAILS(pincache_register(cache, memory, 1, 0, both, &reg), -EINVAL, "flags");
     pincache_invalidate(cache, memory, 0);
+    for (int round = 0; round < 3; round++) /* enough for a fast hit, on any other page */
+        use(cache, (void *) 1, 1);
+    CHECK_FAILS(pincache_register(cache, NULL, 1, 0, 0, &reg), -EINVAL, "addr");
+    pincache_invalidate(cache, (void *) 1, 1);
+    CHECK_EQ(pincache_collect(cache), 1);
 
     /* A callback's failure comes back as it is, whatever its sign, and evicts nothing. */
     backend->register_result = -EACCES;

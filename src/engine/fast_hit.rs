@@ -8,7 +8,7 @@
 use std::ptr::{self, NonNull};
 
 use super::Engine;
-use crate::entry::hazard::Lookup;
+use crate::entry::hazard::{HazardRecord, Lookup};
 use crate::store::hold::Hold;
 use crate::sync::{Relaxed, cold_path};
 use crate::{Access, Mode, Options, Region};
@@ -23,25 +23,35 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn fast_hit(&self, region: Region, access: Access, lookup: Lookup) -> Option<Hold> {
-        let (start, end) = (region.addr(), region.addr().wrapping_add(region.len()));
-        if end <= start || !self.check.passes() {
+        if !self.check.passes() {
             return None;
         }
-        let entry = self.store.tree.best_guess(start, end)?;
+        let entry = self.store.tree.best_guess(region)?;
+        let era = self.store.tree.era();
         // The state comes first, so that a later generation's range is never taken for this one's.
         let seen = entry.state.load();
-        if !seen.takes_hazards() || !entry.serves(start, end, access) {
+        if !seen.takes_hazards() || !entry.serves(region, access) {
             return None;
         }
         let record = self.store.hazards.own().filter(|record| seen.has_group(record.group))?;
         let slot = record.free_slot(entry.ptr())?;
         // SAFETY: the slot is this thread's in this store, and `seen` takes hazards.
         let hold = unsafe { Hold::in_slot(slot, entry, seen, || entry.state.is_unchanged(seen)) }?;
-        // Generations wrap around. A release here would be a call, for which every hit would save registers.
-        if !entry.serves(start, end, access) {
+        // SAFETY: the hold keeps it alive. Finding it again leaves a register free until here.
+        let record = unsafe { HazardRecord::around(slot) };
+        // Generations wrap around, but not within an era.
+        if self.store.tree.era() != era {
             cold_path();
-            record.stray.store(hold.into_raw().as_ptr(), Relaxed);
-            return None;
+            // Not `serves`, whose intermediate values the compiler would keep in registers for this.
+            let its = entry.access();
+            if !(entry.region().covers(region)
+                && its.contains(access)
+                && its.same_attributes(access))
+            {
+                // A release here would be a call, for which every hit would have to save registers.
+                record.stray.store(hold.into_raw().as_ptr(), Relaxed);
+                return None;
+            }
         }
         record.count(lookup);
         Some(hold)
@@ -65,7 +75,7 @@ impl Engine {
             engine.store.tree.prefetch_guess(region);
         }
         for (engine, region) in regions {
-            engine.store.tree.best_guess(region.addr(), region.end()).inspect(|it| it.prefetch());
+            engine.store.tree.best_guess(region).inspect(|it| it.prefetch());
         }
     }
 }

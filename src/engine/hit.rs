@@ -174,7 +174,7 @@ impl Engine {
     ) -> Option<Sighting<'_>> {
         self.store.tree.search(region, |entry| {
             let seen = entry.state.load();
-            let serves = || entry.serves(region.addr(), region.end(), access);
+            let serves = || entry.serves(region, access);
             (seen.takes_holds() && serves() && fits(entry)).then_some((entry, seen))
         })
     }

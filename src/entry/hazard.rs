@@ -34,7 +34,7 @@ const PROMOTED: usize = 1;
 /// What a slot has while it holds `entry` as it was `seen`.
 #[inline(always)]
 fn tagged(entry: EntryPtr, seen: Snapshot) -> *mut () {
-    entry.as_raw().as_ptr().map_addr(|addr| addr | seen.generation() as usize)
+    entry.as_raw().as_ptr().wrapping_byte_add(seen.generation() as usize)
 }
 
 /// Null, or an entry with its generation and perhaps the `PROMOTED` mark.
@@ -53,6 +53,18 @@ impl HazardSlot {
     #[inline(always)]
     pub(crate) unsafe fn fill(&self, entry: Candidate<'_>, seen: Snapshot) {
         self.0.swap(tagged(entry.ptr(), seen), SeqCst);
+    }
+
+    /// Undoes [`Self::fill`], unless a scan has promoted the slot. Acquire pairs with the mark.
+    ///
+    /// # Safety
+    /// The caller has just filled it.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) unsafe fn try_withdraw(&self) -> bool {
+        cold_path();
+        let plain = self.0.load(Relaxed).map_addr(|addr| addr & !PROMOTED);
+        self.0.compare_exchange(plain, ptr::null_mut(), AcqRel, Acquire).is_ok()
     }
 
     /// Tells whether the slot had been promoted, so that the caller now has a reference.
@@ -101,8 +113,8 @@ impl HazardRecord {
     /// `slot` came from [`Self::free_slot`], and its record is alive for `'a`.
     #[inline(always)]
     pub(crate) unsafe fn around<'a>(slot: NonNull<HazardSlot>) -> &'a Self {
-        // SAFETY: the caller's promise, and the record's alignment.
-        unsafe { slot.byte_sub(slot.addr().get() % align_of::<Self>()).cast().as_ref() }
+        // SAFETY: the caller's promise, and the record's alignment. `create` has exposed it.
+        unsafe { &*ptr::with_exposed_provenance(slot.addr().get() & !(align_of::<Self>() - 1)) }
     }
 
     #[inline(always)]
@@ -120,8 +132,7 @@ impl HazardRecord {
             cold_path();
             slots[1..].iter().find(|slot| slot.is_free())?
         };
-        // Derived from the whole record, for `around`.
-        Some(NonNull::from(self).cast().with_addr(NonNull::from(slot).addr()))
+        Some(slot.into())
     }
 
     #[inline(always)]
@@ -183,7 +194,9 @@ impl HazardRecords {
                     (&raw mut (*new).clock).write(self.clock.clone());
                 })
             }?;
-            place.store(Box::into_raw(record), Release);
+            let record = Box::into_raw(record);
+            record.expose_provenance();
+            place.store(record, Release);
             // `SeqCst` here and in `in_groups`, so that a scan that must see a slot sees its record.
             self.len.fetch_max(id as u64 + 1, SeqCst);
         }

@@ -88,9 +88,9 @@ impl Candidate<'_> {
 
     /// Whether its range and its access would do for a request.
     #[inline(always)]
-    pub(crate) fn serves(self, start: usize, end: usize, access: Access) -> bool {
+    pub(crate) fn serves(self, region: Region, access: Access) -> bool {
         // `serves` ignores the spare bits.
-        self.covers(start, end) && Access::from_stored(self.terms.load(Relaxed)).serves(access)
+        self.covers(region) && Access::from_stored(self.terms.load(Relaxed)).serves(access)
     }
 
     /// Whether its key reaches just these bytes, with just these rights.
@@ -133,7 +133,8 @@ impl<'a> Entry<'a> {
             self.cold().allocation_id.store(id, Relaxed);
         }
         self.terms.store(terms, Relaxed);
-        let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0;
+        let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0
+            && self.region().addr() != 0;
         // SAFETY: the caller's promise.
         unsafe {
             self.state.begin(lifetime, descriptor.identity.is_some(), fits_slot, self.wipes())

@@ -18,7 +18,7 @@
 use crate::monitor::Change;
 use crate::sync::seq_cst::AtomicU64;
 use crate::sync::{AcqRel, Acquire, Ordering, Relaxed, Release, SeqCst, size};
-use crate::tree::set_bits;
+use crate::tree::{REUSES_PER_ERA, set_bits};
 
 /// On the LRU list, where the evictor will find it.
 const IN_LRU: u64 = 1 << 0;
@@ -36,8 +36,9 @@ const CONDEMNED: u64 = 1 << 5;
 const DEVICE: u64 = 1 << 6;
 /// Has a [`Tracker`](super::tracker::Tracker).
 const TRACKED: u64 = 1 << 7;
-/// Its address uses the bits in which a slot keeps the generation, as a tagged pointer does.
-const WIDE_ADDRESS: u64 = 1 << 8;
+/// Its own address uses the bits in which a slot keeps the generation, as a tagged pointer does. Or it
+/// serves address 0, which spares the fast path of C a test for null.
+const ODD_ADDRESS: u64 = 1 << 8;
 /// Memory that no hook saw being mapped, so each hit must ask the monitor first.
 const UNHOOKED: u64 = 1 << 9;
 
@@ -47,7 +48,7 @@ const WIPED: u64 = 0;
 const GENERATIONS_PER_WIPE: u64 = 40_503;
 
 /// Slots are for entries whose release decides nothing, and whose hit checks nothing else.
-const NO_HAZARDS: u64 = INVALID | PENDING | TRANSIENT | DEVICE | WIDE_ADDRESS | UNHOOKED;
+const NO_HAZARDS: u64 = INVALID | PENDING | TRANSIENT | DEVICE | ODD_ADDRESS | UNHOOKED;
 
 const ONE_REFERENCE: u64 = 1 << 10;
 const REFERENCES: u64 = ((1 << 22) - 1) * ONE_REFERENCE;
@@ -58,6 +59,7 @@ const GROUPS: u64 = ((1 << Groups::COUNT) - 1) << GROUP_SHIFT;
 const ONE_GENERATION: u64 = 1 << 48;
 /// Where the generation is, both in this word and in a hazard slot.
 pub(super) const GENERATION_BITS: u64 = size(0xFFFF, 1) as u64 * ONE_GENERATION;
+const _: () = assert!(REUSES_PER_ERA as u64 <= GENERATION_BITS / ONE_GENERATION);
 
 /// A set of thread groups, in the position that it has in the state word.
 #[derive(Clone, Copy)]
@@ -260,7 +262,7 @@ impl State {
             word => word,
         };
         let generation = last.wrapping_add(ONE_GENERATION) & GENERATION_BITS;
-        let kind = (u64::from(device) * DEVICE) | (u64::from(!fits_slot) * WIDE_ADDRESS);
+        let kind = (u64::from(device) * DEVICE) | (u64::from(!fits_slot) * ODD_ADDRESS);
         self.0.store(generation | PENDING | ONE_REFERENCE | lifetime.flags() | kind, Release);
     }
 

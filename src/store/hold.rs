@@ -10,10 +10,9 @@ use crate::entry::hazard::{HazardRecord, HazardSlot};
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Entry, EntryPtr, Reference};
 use crate::os::cancel::NoCancel;
-use crate::sync::cold_path;
 
-/// Tells a raw hold that points to its slot from one that points to its entry, and from null.
-const SLOT_TAG: usize = 1;
+/// Tells a raw hold that points to its entry from one that points to its slot.
+const REFERENCE_TAG: usize = 1;
 
 /// Keeps an entry registered, and its store alive, until it is dropped.
 pub(crate) struct Hold {
@@ -66,16 +65,13 @@ impl Hold {
         seen: Snapshot,
         confirm: impl FnOnce() -> bool,
     ) -> Option<Self> {
-        // SAFETY: the caller's promise. A slot that a scan has promoted owns a reference.
+        // SAFETY: the caller's promise.
         unsafe {
             slot.as_ref().fill(entry, seen);
-            if confirm() {
-                return Some(Self { entry: entry.ptr(), slot: Some(slot) });
-            }
-            cold_path();
             // If a scan has taken this for a hold, others have acted on that, so it is one. The entry
             // was valid when it was seen, which was after the request began.
-            slot.as_ref().empty().then(|| Reference::from_ptr(entry.ptr()).into())
+            let is_held = confirm() || !slot.as_ref().try_withdraw();
+            is_held.then(|| Self { entry: entry.ptr(), slot: Some(slot) })
         }
     }
 
@@ -136,9 +132,8 @@ impl Hold {
     pub(crate) fn into_raw(self) -> NonNull<()> {
         let hold = ManuallyDrop::new(self);
         match hold.slot {
-            // SAFETY: it stays within the slot.
-            Some(slot) => unsafe { slot.cast().byte_add(SLOT_TAG) },
-            None => hold.entry.as_raw(),
+            Some(slot) => slot.cast(),
+            None => hold.entry.as_raw().map_addr(|addr| addr | REFERENCE_TAG),
         }
     }
 
@@ -146,13 +141,11 @@ impl Hold {
     /// `raw` came from [`Self::into_raw`], and only one hold that is made from it is dropped.
     #[inline(always)]
     pub(crate) unsafe fn from_raw(raw: NonNull<()>) -> Self {
-        // SAFETY: that undoes the tag.
-        let slot = (raw.addr().get() & SLOT_TAG != 0)
-            .then(|| unsafe { raw.byte_sub(SLOT_TAG) }.cast::<HazardSlot>());
+        let slot = (raw.addr().get() & REFERENCE_TAG == 0).then_some(raw.cast::<HazardSlot>());
         let entry = match slot {
             // SAFETY: the hold keeps its slot alive.
             Some(slot) => unsafe { slot.as_ref() }.entry(),
-            None => raw.as_ptr(),
+            None => raw.as_ptr().map_addr(|addr| addr & !REFERENCE_TAG),
         };
         // SAFETY: either way this is the held entry, which is not null.
         Self { entry: unsafe { EntryPtr::from_raw(entry).unwrap_unchecked() }, slot }

@@ -235,8 +235,16 @@ impl<'t, P: Payload> Candidate<'t, P> {
     }
 
     #[inline(always)]
-    pub(crate) fn covers(self, start: usize, end: usize) -> bool {
-        self.item().start.load(Relaxed) <= start && end <= self.item().end.load(Relaxed)
+    pub(super) fn start(self) -> usize {
+        self.item().start.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn covers(self, region: Region) -> bool {
+        let room = || self.item().end.load(Relaxed).checked_sub(region.addr());
+        // False also for a range that is empty or wraps.
+        self.start() <= region.addr()
+            && room().is_some_and(|room| region.len().wrapping_sub(1) < room)
     }
 
     #[inline(always)]

@@ -24,7 +24,7 @@ mod view;
 mod writer;
 
 pub(crate) use item::{Candidate, ITEM_ALIGN, ItemPtr, ItemRef, Payload};
-pub(crate) use radix::{MAX_LEN, Tree, set_bits};
+pub(crate) use radix::{MAX_LEN, REUSES_PER_ERA, Tree, set_bits};
 pub(crate) use readers::Drained;
 pub(crate) use view::View;
 pub(crate) use writer::Writer;

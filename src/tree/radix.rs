@@ -15,7 +15,7 @@
 
 use std::hint::{assert_unchecked, select_unpredictable};
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::AtomicU32;
 use std::{array, iter, ptr};
 
 use crossbeam_utils::CachePadded;
@@ -37,6 +37,8 @@ const NODE_BITS: usize = size(9, 1);
 const FANOUT: usize = 1 << NODE_BITS;
 pub(super) const DEPTH: usize = size(3, 2);
 const SLOT_MASK: usize = (1 << (NODE_BITS * DEPTH)) - 1;
+
+pub(crate) const REUSES_PER_ERA: usize = size(1 << 15, 1);
 
 /// The longest range that an item can have.
 pub(crate) const MAX_LEN: usize = 1 << (SMALLEST_SHIFT + CLASSES - 1);
@@ -121,9 +123,10 @@ pub(super) struct Arenas<P: Payload> {
 pub(crate) struct Tree<P: Payload> {
     /// A bit for each class that has items.
     pub(super) classes: AtomicU64,
-    /// A hint for hits. At the logarithm of a range's last offset, it has the shift of the first class that
-    /// is in use and large enough, or else 0.
-    likely_shifts: [AtomicU8; usize::BITS as usize],
+    pub(super) era: AtomicU64,
+    /// A hint for hits. At the shift of each class it has that of the first one from there on that is in
+    /// use, or else 0.
+    likely_shifts: [AtomicU32; usize::BITS as usize],
     /// By the shift of their class, so that some are never used.
     roots: [AtomicPtr<()>; SMALLEST_SHIFT + CLASSES],
     pub(super) readers: CachePadded<Readers>,
@@ -138,7 +141,8 @@ impl<P: Payload> Tree<P> {
             Arenas { batches: Arena::default(), nodes: Default::default(), have_writer: false };
         Self {
             classes: AtomicU64::new(0),
-            likely_shifts: [const { AtomicU8::new(0) }; usize::BITS as usize],
+            era: AtomicU64::new(0),
+            likely_shifts: [const { AtomicU32::new(0) }; usize::BITS as usize],
             roots: array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),
             readers: CachePadded::new(Readers::new()),
             gc: CachePadded::new(GcStack::new()),
@@ -146,41 +150,50 @@ impl<P: Payload> Tree<P> {
         }
     }
 
-    /// Where the item for the pages of `start..end` would be, which is nearly always right when a
+    /// Where the item for the pages of `region` would be, which is nearly always right when a
     /// buffer is used again. Having no loop, it takes far fewer instructions than [`Self::search`].
     #[inline(always)]
-    pub(crate) fn best_guess(&self, start: usize, end: usize) -> Option<Candidate<'_, P>> {
-        let (leaf, slot, is_larger) = self.likely_leaf(start, end)?;
+    pub(crate) fn best_guess(&self, region: Region) -> Option<Candidate<'_, P>> {
+        let (leaf, mut slot, is_larger) = self.likely_leaf(region)?;
         // SAFETY: links of one of this tree's leaves.
-        let head = |slot| unsafe { Candidate::follow(leaf.link(0, slot)) };
-        if !is_larger {
-            return head(slot);
+        let head = |slot| unsafe { Candidate::<P>::follow(leaf.link(0, slot)) };
+        if is_larger {
+            // A part of a larger item is in its first slot or its second, at random. So a branch would be
+            // mispredicted half of the time.
+            let (here, before) = (head(slot), head(slot.wrapping_sub(1)));
+            let either = select_unpredictable(here.is_some(), here, before)?;
+            slot =
+                slot.wrapping_sub(usize::from(here.is_none() | (either.start() > region.addr())));
         }
-        // A part of a larger item is in its first slot or its second, at random. So a branch would be
-        // mispredicted half of the time.
-        let (here, before) = (head(slot), head(slot.wrapping_sub(1)));
-        let either = select_unpredictable(here.is_some(), here, before)?;
-        select_unpredictable(either.region().addr() <= start, Some(either), before)
+        head(slot)
     }
 
     /// Starts fetching the link that [`Self::best_guess`] will read.
     #[inline]
     pub(crate) fn prefetch_guess(&self, region: Region) {
-        if let Some((leaf, slot, _)) = self.likely_leaf(region.addr(), region.end()) {
+        if let Some((leaf, slot, _)) = self.likely_leaf(region) {
             prefetch(leaf.link(0, slot));
         }
     }
 
-    /// The leaf and the slot of `start` in the first class that is in use and large enough, and whether that
+    /// The leaf and the slot of `region` in the first class that is in use and large enough, and whether that
     /// is larger than need be.
     #[inline(always)]
-    fn likely_leaf(&self, start: usize, end: usize) -> Option<(&Node, usize, bool)> {
-        let last = end.wrapping_sub(start >> SMALLEST_SHIFT << SMALLEST_SHIFT).wrapping_sub(1);
-        let log = (last | 1 << (SMALLEST_SHIFT - 1)).ilog2() as usize;
-        let shift = usize::from(self.likely_shifts[log].load(Relaxed));
+    fn likely_leaf(&self, region: Region) -> Option<(&Node, usize, bool)> {
+        let start = region.addr();
+        let len = region.len().wrapping_add(start % (1 << SMALLEST_SHIFT));
+        let least = (len.wrapping_mul(2).wrapping_sub(1) | 1 << SMALLEST_SHIFT).ilog2() as usize;
+        let shift = self.likely_shifts[least].load(Relaxed) as usize;
         // SAFETY: `note_classes` writes only shifts, which are below 64.
         unsafe { assert_unchecked(shift < usize::BITS as usize) };
-        Some((self.leaf(shift, start >> shift)?, start >> shift, shift != log + 1))
+        Some((self.leaf(shift, start >> shift)?, start >> shift, shift != least))
+    }
+
+    /// It grows before any item's memory has been reused [`REUSES_PER_ERA`] times, and before one that was
+    /// wiped is reused at all. Acquire pairs with the writer's release.
+    #[inline(always)]
+    pub(crate) fn era(&self) -> u64 {
+        self.era.load(Acquire)
     }
 
     /// For the writer, when `class` has gained its first item or lost its last.
@@ -189,8 +202,8 @@ impl<P: Payload> Tree<P> {
         let shift = set_bits(classes >> class << class).next().map_or(0, shift_of);
         let lowest =
             (classes & !(u64::MAX << class)).checked_ilog2().map_or(0, |below| below as usize + 1);
-        for likely in &self.likely_shifts[shift_of(lowest) - 1..shift_of(class)] {
-            likely.store(shift as u8, Relaxed);
+        for likely in &self.likely_shifts[shift_of(lowest)..=shift_of(class)] {
+            likely.store(shift as u32, Relaxed);
         }
     }
 
@@ -218,7 +231,7 @@ impl<P: Payload> Tree<P> {
             loop {
                 let mut next = self.head(class, slot);
                 while let Some(item) = next {
-                    if item.covers(start, end)
+                    if item.covers(region)
                         && let Some(answer) = accept(item)
                     {
                         return Some(answer);

@@ -6,7 +6,7 @@ use std::{iter, mem, ptr};
 use super::gc::Backlog;
 use super::item::{Batch, Candidate, ItemPtr, ItemRef, Payload};
 use super::limbo::Unlinked;
-use super::radix::{Arenas, DEPTH, Node, NodePtr, Tree, class_of, shift_of};
+use super::radix::{Arenas, DEPTH, Node, NodePtr, REUSES_PER_ERA, Tree, class_of, shift_of};
 use super::readers::{Drained, GracePeriod};
 use super::slabs::Slabs;
 use super::view::View;
@@ -23,6 +23,7 @@ const RECYCLED_AT_ONCE: usize = 64;
 pub(crate) struct Writer<P: Payload, O = Tree<P>> {
     owner: Arc<O>,
     len: usize,
+    insertions: usize,
     free_items: Slabs<ItemPtr<P>>,
     /// By level.
     free_nodes: [Slabs<NodePtr>; DEPTH],
@@ -42,6 +43,7 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         Self {
             owner,
             len: 0,
+            insertions: 0,
             free_items: Slabs::default(),
             free_nodes: Default::default(),
             newer_limbo: Unlinked::default(),
@@ -123,6 +125,11 @@ impl<P: Payload, O: AsRef<Tree<P>>> Writer<P, O> {
         let owner = Arc::as_ptr(&self.owner).expose_provenance();
         // SAFETY: it is this tree's, and only a later call can recycle it.
         let item = unsafe { self.free_items.take(owner).as_ref() };
+        self.insertions += 1;
+        let was_wiped = item.region().is_empty() && item.wipes() > 0;
+        if self.insertions.is_multiple_of(REUSES_PER_ERA) || was_wiped {
+            self.tree().era.store(self.insertions as u64, Release);
+        }
         // SAFETY: it is vacant.
         unsafe { item.set_region(region) };
         init(item);
