@@ -5,7 +5,14 @@
 
 PEERS_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))/peers
 
-.PHONY: bench-peers
+.PHONY: bench-peers test-instructions
+
+# Rust 1.94 gives 134. The rest is slack for other compilers.
+test-instructions:
+	tests/system/install.sh packages
+	$(MAKE) --no-print-directory install-lib PREFIX=$(PEERS_DIR)/prefix DESTDIR=
+	benches/peers/instructions.sh $(PEERS_DIR)/prefix $(PEERS_DIR) 145
+
 bench-peers:
 	$(MAKE) --no-print-directory install-lib PREFIX=$(PEERS_DIR)/prefix DESTDIR=
 	$(CARGO) build --release --example peers-hot

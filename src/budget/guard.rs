@@ -113,7 +113,7 @@ impl BudgetShared {
     pub(crate) fn await_vacancy(&self, seen: u64, timeout: Duration) {
         let mut inner = self.lock_inner();
         if inner.state.registry.vacancies == seen {
-            inner.room_waiters += 1;
+            (inner.room_waiters, inner.announced_vacancies) = (inner.room_waiters + 1, seen);
             inner =
                 self.vacated.wait_timeout(inner, timeout).unwrap_or_else(PoisonError::into_inner).0;
             inner.room_waiters -= 1;
@@ -248,8 +248,8 @@ impl<'a> BudgetGuard<'a> {
             self.shared.changed.notify_all();
         }
         let vacancies = inner.state.registry.vacancies;
-        if mem::replace(&mut inner.announced_vacancies, vacancies) != vacancies
-            && inner.room_waiters > 0
+        if inner.room_waiters > 0
+            && mem::replace(&mut inner.announced_vacancies, vacancies) != vacancies
         {
             self.shared.vacated.notify_all();
         }

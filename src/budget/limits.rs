@@ -42,6 +42,11 @@ impl Amount {
         self.lacks(used, limit).is_none()
     }
 
+    /// For the cost of one entry.
+    pub(crate) fn is_oversize(self) -> bool {
+        self.cacheable_bytes == 0 && self.device_bytes == 0
+    }
+
     #[inline(always)]
     fn combine(&mut self, other: Self, with: impl Fn(usize, usize) -> usize) {
         self.bytes = with(self.bytes, other.bytes);
@@ -77,18 +82,15 @@ pub(crate) struct Limits {
 
 impl Limits {
     #[inline]
-    pub(crate) fn is_oversize(&self, entry: Entry<'_>) -> bool {
-        entry.registered().len() > self.entry_bytes
-    }
-
-    #[inline]
     pub(crate) fn cost(&self, entry: Entry<'_>) -> Amount {
         let (region, mut cost) = (entry.registered(), Amount { regions: 1, ..Amount::default() });
-        let if_cacheable = |bytes| if self.is_oversize(entry) { 0 } else { bytes };
+        let if_cacheable = |bytes| if region.len() > self.entry_bytes { 0 } else { bytes };
         if entry.state.load().is_device() {
             cost.device_bytes = if_cacheable(region.len());
         } else {
-            cost.bytes = region.whole_pages(self.page_size).unwrap_or(region).len();
+            // A request's pages do not wrap.
+            let in_page = self.page_size - 1;
+            cost.bytes = (region.len() + (region.addr() & in_page) + in_page) & !in_page;
             cost.cacheable_bytes = if_cacheable(cost.bytes);
         }
         cost

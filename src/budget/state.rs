@@ -49,7 +49,7 @@ pub(super) struct Schedule {
 
 pub(crate) struct BudgetState {
     pub(crate) registry: Registry,
-    members: Vec<Option<Member>>,
+    members: Vec<Option<Box<Member>>>,
     /// While a request that kept losing the room it made has this, no new miss begins.
     pub(super) starvation_lock_taken: bool,
     /// Something has happened that a thread in [`wait`](super::BudgetGuard::wait) may be waiting for.
@@ -87,13 +87,13 @@ impl BudgetState {
             self.members.len() - 1
         });
         let store = Store::new(fittings, budget, place, self.registry.clock());
-        self.members[place] = Some(Member {
+        self.members[place] = Some(Box::new(Member {
             writer: Writer::new(store.clone()),
             phase: Phase::Open,
             postponed: Batch::default(),
             leaked: Amount::default(),
             _subscription: store.watch.subscribe(store.clone()),
-        });
+        }));
         store
     }
 
@@ -110,12 +110,12 @@ impl BudgetState {
     }
 
     /// Removes a closing member, or else leaves that to the deregistration of its last entry.
-    pub(super) fn orphan(&mut self, store: &Store) -> Option<Member> {
+    pub(super) fn orphan(&mut self, store: &Store) -> Option<Box<Member>> {
         member_mut(&mut self.members, store)?.phase = Phase::Orphaned;
         self.remove_if_done(store.member)
     }
 
-    fn remove_if_done(&mut self, place: usize) -> Option<Member> {
+    fn remove_if_done(&mut self, place: usize) -> Option<Box<Member>> {
         self.members[place]
             .take_if(|member| member.phase == Phase::Orphaned && member.writer.is_empty())
             .inspect(|member| self.registry.forget_leaks(member.leaked))
@@ -158,7 +158,7 @@ impl BudgetState {
 
     /// Lists one postponed entry of any cache, if this thread may deregister one.
     pub(super) fn resume_any(&mut self) -> bool {
-        let resumed = self.members.iter_mut().flatten().find_map(Member::resume);
+        let resumed = self.members.iter_mut().flatten().find_map(|member| member.resume());
         resumed.map(|condemned| self.registry.list(condemned)).is_some()
     }
 
@@ -272,7 +272,7 @@ impl BudgetState {
         &mut self,
         condemned: Condemned,
         failure: Option<&Arc<io::Error>>,
-    ) -> Option<Member> {
+    ) -> Option<Box<Member>> {
         let entry = condemned.entry();
         let leaked = self.registry.note_deregistered(entry, failure);
         let store = Store::of(entry);
@@ -325,10 +325,10 @@ impl Member {
 }
 
 /// `None` once the store has left the budget, even if another has taken its place.
-fn member<'a>(members: &'a [Option<Member>], store: &Store) -> Option<&'a Member> {
-    members.get(store.member)?.as_ref().filter(|member| member.is_of(store))
+fn member<'a>(members: &'a [Option<Box<Member>>], store: &Store) -> Option<&'a Member> {
+    members.get(store.member)?.as_deref().filter(|member| member.is_of(store))
 }
 
-fn member_mut<'a>(members: &'a mut [Option<Member>], store: &Store) -> Option<&'a mut Member> {
-    members.get_mut(store.member)?.as_mut().filter(|member| member.is_of(store))
+fn member_mut<'a>(members: &'a mut [Option<Box<Member>>], store: &Store) -> Option<&'a mut Member> {
+    members.get_mut(store.member)?.as_deref_mut().filter(|member| member.is_of(store))
 }

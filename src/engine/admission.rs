@@ -83,9 +83,9 @@ impl Engine {
             Effort::TryOnce | Effort::Replace => Err(Error::from(Cause::Uncacheable(wanted.asked))),
         };
         let limits = &self.budget.limits;
-        let (cost, is_oversize) = (limits.cost(new.entry()), limits.is_oversize(new.entry()));
+        let cost = limits.cost(new.entry());
         let mut lifetime = wanted.lifetime;
-        if is_oversize {
+        if cost.is_oversize() {
             lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
         }
         if !self.policy.allows_overlaps && cost.fits(Amount::default(), limits.hard) {
@@ -102,7 +102,7 @@ impl Engine {
         if effort == Effort::Replace {
             self.for_each_subsumed(budget.state(), new.entry(), Registry::try_evict);
         }
-        if is_oversize || !budget.charge_within_soft_limits(cost, retry) {
+        if cost.is_oversize() || !budget.charge_within_soft_limits(cost, retry) {
             lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
             budget.charge_within_hard_limits(cost, retry).map_err(|why| {
                 let never_fits = !cost.fits(budget.state().registry.leaked, limits.hard);

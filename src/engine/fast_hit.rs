@@ -57,16 +57,17 @@ impl Engine {
         Some(hold)
     }
 
-    /// Whoever got nothing from a fast hit calls this.
+    /// This thread's record. Whoever got nothing from a fast hit calls this, to release what that has left.
     #[inline(always)]
-    pub(super) fn release_stray(&self) {
-        if let Some(record) = self.store.hazards.own()
-            && let Some(stray) = NonNull::new(record.stray.load(Relaxed))
-        {
+    pub(super) fn record_after_fast_hit(&self) -> Option<&HazardRecord> {
+        let record = self.store.hazards.own()?;
+        if let Some(stray) = NonNull::new(record.stray.load(Relaxed)) {
+            cold_path();
             record.stray.store(ptr::null_mut(), Relaxed);
             // SAFETY: it came from `into_raw`, and only this thread uses the record.
             unsafe { Hold::from_raw(stray) }.release_later();
         }
+        Some(record)
     }
 
     /// Starts fetching what hits on `regions` will read, so that they wait for memory together and not in turn.

@@ -16,6 +16,13 @@ use crate::{Access, Error, Mode, Options, Region};
 /// that belongs to a later generation is never taken for this one's.
 type Sighting<'a> = (Candidate<'a>, Snapshot);
 
+/// How far a request has looked without finding a hit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Searched {
+    InPart,
+    InVain,
+}
+
 impl Engine {
     #[inline(always)]
     pub(crate) fn request(&self, region: Region, options: Options) -> Result<Hold, Error> {
@@ -41,12 +48,14 @@ impl Engine {
 
     #[inline(never)]
     fn request_slowly(&self, region: Region, options: &Options) -> Result<Hold, Error> {
-        match self.attempt(region, options, None) {
-            Err(error) if self.should_wait(options, &error) => {
-                self.request_patiently(region, options)
+        self.search_quietly(region, options).or_else(|searched| {
+            match self.attempt_after(searched, region, options, None) {
+                Err(error) if self.should_wait(options, &error) => {
+                    self.request_patiently(region, options)
+                }
+                result => result,
             }
-            result => result,
-        }
+        })
     }
 
     #[cold]
@@ -63,7 +72,10 @@ impl Engine {
 
     #[inline(never)]
     fn hit_slowly(&self, region: Region, options: &Options) -> Result<Option<Hold>, Error> {
-        Ok(self.look(region, options)?.ok())
+        match self.search_quietly(region, options) {
+            Ok(hold) => Ok(Some(hold)),
+            Err(searched) => Ok(self.look(searched, region, options)?.ok()),
+        }
     }
 
     /// A whole request, but for waiting for room.
@@ -73,14 +85,47 @@ impl Engine {
         options: &Options,
         witness: Option<&Witness>,
     ) -> Result<Hold, Error> {
-        self.look(region, options)?.or_else(|miss| self.miss(miss, options, witness))
+        self.attempt_after(Searched::InPart, region, options, witness)
     }
 
-    /// Checks the request, and looks for a hit.
+    #[inline(never)]
+    fn attempt_after(
+        &self,
+        searched: Searched,
+        region: Region,
+        options: &Options,
+        witness: Option<&Witness>,
+    ) -> Result<Hold, Error> {
+        self.look(searched, region, options)?.or_else(|miss| self.miss(miss, options, witness))
+    }
+
+    /// The hits that need no word from the monitor or a device, wherever they are in the tree.
     #[inline(always)]
-    fn look(&self, region: Region, options: &Options) -> Result<Result<Hold, Miss>, Error> {
+    fn search_quietly(&self, region: Region, options: &Options) -> Result<Hold, Searched> {
         let Options { access, mode, is_exact, .. } = *options;
-        self.release_stray();
+        let record = self.record_after_fast_hit();
+        let is_plain = mode == Mode::Cached && !options.has_forbidden_rights();
+        if !is_plain || region.end() <= region.addr() || !self.check.passes() {
+            return Err(Searched::InPart);
+        }
+        let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
+        let (entry, seen) = self.search_where(region, access, fits).ok_or(Searched::InVain)?;
+        let record = record.filter(|_| seen.takes_hazards()).ok_or(Searched::InPart)?;
+        // SAFETY: the record is this thread's in this store, and `seen` takes hazards.
+        let hold = unsafe { Hold::acquire(record, entry, seen) }
+            .filter(|_| entry.serves(region, access) && fits(entry));
+        hold.inspect(|_| record.count(Lookup::Hit)).ok_or(Searched::InPart)
+    }
+
+    /// Checks the request, and looks for any hit.
+    #[inline(always)]
+    fn look(
+        &self,
+        searched: Searched,
+        region: Region,
+        options: &Options,
+    ) -> Result<Result<Hold, Miss>, Error> {
+        let Options { access, mode, is_exact, .. } = *options;
         if options.has_forbidden_rights() {
             return Err(Cause::RemoteRights.into());
         }
@@ -94,23 +139,13 @@ impl Engine {
         if region.len() > self.policy.longest {
             return Err(Cause::TooLarge(region, self.policy.longest).into());
         }
-        let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
-        let search = || (mode == Mode::Cached).then(|| self.search_where(region, access, fits))?;
-        // While the check passes, only an entry that takes no hazards needs more than that.
-        let quiet = self.check.passes().then(search);
-        if let Some(Some(sighting @ (_, seen))) = quiet
-            && seen.takes_hazards()
-            && let Some(hold) = self.hold_checked(sighting, region, access)?
-            && fits(*hold.entry())
-        {
-            self.count(Lookup::Hit);
-            return Ok(Ok(hold));
-        }
         let no_cancel = NoCancel::new();
         let is_monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
+        let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
         if is_monitored
-            && !matches!(quiet, Some(None))
-            && let Some(sighting) = search()
+            && mode == Mode::Cached
+            && searched == Searched::InPart
+            && let Some(sighting) = self.search_where(region, access, fits)
             && let Some(hold) = self.hold_checked(sighting, region, access)?
             && fits(*hold.entry())
         {
@@ -123,7 +158,7 @@ impl Engine {
     #[inline(never)]
     fn find_slowly(&self, region: Region, access: Access) -> Option<Hold> {
         let _no_cancel = NoCancel::new();
-        self.release_stray();
+        self.record_after_fast_hit();
         let found = self.find_for_certain(region, access);
         self.count(if found.is_some() { Lookup::Found } else { Lookup::NotFound });
         found
@@ -180,7 +215,6 @@ impl Engine {
     }
 
     /// Holds the entry if it still serves the request and, for device memory, its allocation lives.
-    #[inline(always)]
     fn hold_checked(
         &self,
         (entry, seen): Sighting<'_>,

@@ -101,9 +101,10 @@ impl Candidate<'_> {
     /// What the registrar is given. The entry serves, and hears of changes to, only its own `region`.
     #[inline]
     pub(crate) fn registered(self) -> Region {
-        self.region()
-            .whole_pages(1 << ((self.terms.load(Relaxed) & PADDING) >> PADDING.trailing_zeros()))
-            .unwrap_or(self.region())
+        match (self.terms.load(Relaxed) & PADDING) >> PADDING.trailing_zeros() {
+            0 => self.region(),
+            shift => self.region().whole_pages(1 << shift).unwrap_or(self.region()),
+        }
     }
 
     pub(crate) fn identity(self, state: Snapshot) -> Option<Identity> {
