@@ -88,9 +88,9 @@ impl Candidate<'_> {
 
     /// Whether its range and its access would do for a request.
     #[inline(always)]
-    pub(crate) fn serves(self, start: usize, end: usize, access: Access) -> bool {
+    pub(crate) fn serves(self, region: Region, access: Access) -> bool {
         // `serves` ignores the spare bits.
-        self.covers(start, end) && Access::from_stored(self.terms.load(Relaxed)).serves(access)
+        self.covers(region) && Access::from_stored(self.terms.load(Relaxed)).serves(access)
     }
 
     /// Whether its key reaches just these bytes, with just these rights.
@@ -101,9 +101,10 @@ impl Candidate<'_> {
     /// What the registrar is given. The entry serves, and hears of changes to, only its own `region`.
     #[inline]
     pub(crate) fn registered(self) -> Region {
-        self.region()
-            .whole_pages(1 << ((self.terms.load(Relaxed) & PADDING) >> PADDING.trailing_zeros()))
-            .unwrap_or(self.region())
+        match (self.terms.load(Relaxed) & PADDING) >> PADDING.trailing_zeros() {
+            0 => self.region(),
+            shift => self.region().whole_pages(1 << shift).unwrap_or(self.region()),
+        }
     }
 
     pub(crate) fn identity(self, state: Snapshot) -> Option<Identity> {
@@ -133,7 +134,8 @@ impl<'a> Entry<'a> {
             self.cold().allocation_id.store(id, Relaxed);
         }
         self.terms.store(terms, Relaxed);
-        let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0;
+        let fits_slot = self.ptr().as_raw().addr().get() as u64 & GENERATION_BITS == 0
+            && self.region().addr() != 0;
         // SAFETY: the caller's promise.
         unsafe {
             self.state.begin(lifetime, descriptor.identity.is_some(), fits_slot, self.wipes())
