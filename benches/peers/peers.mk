@@ -7,7 +7,7 @@ PEERS_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))/peers
 
 .PHONY: bench-peers test-instructions
 
-# Rust 1.94 gives 134. The rest is slack for other compilers.
+# Rust 1.95 gives 134. The rest is slack for other compilers.
 test-instructions:
 	tests/system/install.sh packages
 	$(MAKE) --no-print-directory install-lib PREFIX=$(PEERS_DIR)/prefix DESTDIR=
@@ -17,5 +17,5 @@ bench-peers:
 	$(MAKE) --no-print-directory install-lib PREFIX=$(PEERS_DIR)/prefix DESTDIR=
 	$(CARGO) build --release --example peers-hot
 	cp $(PEERS_DIR)/../release/examples/peers-hot $(PEERS_DIR)/rust
-	benches/peers/build.sh $(PEERS_DIR) pincache ucx grdma bare floor
+	benches/peers/build.sh $(PEERS_DIR) pincache ucx grdma component bare floor
 	@CHART=$(if $(ROWS),,docs/peers.svg) benches/peers/run.sh $(PEERS_DIR) $(ROWS)

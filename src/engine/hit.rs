@@ -103,14 +103,16 @@ impl Engine {
     #[inline(always)]
     fn search_quietly(&self, region: Region, options: &Options) -> Result<Hold, Searched> {
         let Options { access, mode, is_exact, .. } = *options;
-        let record = self.record_after_fast_hit();
+        let record = self.record_after_fast_hit().ok_or(Searched::InPart)?;
         let is_plain = mode == Mode::Cached && !options.has_forbidden_rights();
         if !is_plain || region.end() <= region.addr() || !self.check.passes() {
             return Err(Searched::InPart);
         }
         let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
         let (entry, seen) = self.search_where(region, access, fits).ok_or(Searched::InVain)?;
-        let record = record.filter(|_| seen.takes_hazards()).ok_or(Searched::InPart)?;
+        if !seen.takes_hazards() {
+            return Err(Searched::InPart);
+        }
         // SAFETY: the record is this thread's in this store, and `seen` takes hazards.
         let hold = unsafe { Hold::acquire(record, entry, seen) }
             .filter(|_| entry.serves(region, access) && fits(entry));

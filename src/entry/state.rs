@@ -59,7 +59,7 @@ const GROUPS: u64 = ((1 << Groups::COUNT) - 1) << GROUP_SHIFT;
 const ONE_GENERATION: u64 = 1 << 48;
 /// Where the generation is, both in this word and in a hazard slot.
 pub(super) const GENERATION_BITS: u64 = size(0xFFFF, 1) as u64 * ONE_GENERATION;
-const _: () = assert!(REUSES_PER_ERA as u64 <= GENERATION_BITS / ONE_GENERATION);
+const _: () = assert!(REUSES_PER_ERA as u64 <= GENERATION_BITS / ONE_GENERATION + 1);
 
 /// A set of thread groups, in the position that it has in the state word.
 #[derive(Clone, Copy)]

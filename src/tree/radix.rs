@@ -38,7 +38,7 @@ const FANOUT: usize = 1 << NODE_BITS;
 pub(super) const DEPTH: usize = size(3, 2);
 const SLOT_MASK: usize = (1 << (NODE_BITS * DEPTH)) - 1;
 
-pub(crate) const REUSES_PER_ERA: usize = size(1 << 15, 1);
+pub(crate) const REUSES_PER_ERA: usize = size(1 << 16, 2);
 
 /// The longest range that an item can have.
 pub(crate) const MAX_LEN: usize = 1 << (SMALLEST_SHIFT + CLASSES - 1);
@@ -189,8 +189,8 @@ impl<P: Payload> Tree<P> {
         Some((self.leaf(shift, start >> shift)?, start >> shift, shift != least))
     }
 
-    /// It grows before any item's memory has been reused [`REUSES_PER_ERA`] times, and before one that was
-    /// wiped is reused at all. Acquire pairs with the writer's release.
+    /// It grows before the last of any [`REUSES_PER_ERA`] insertions in a row, and before an item that was
+    /// wiped is reused. Acquire pairs with the writer's release.
     #[inline(always)]
     pub(crate) fn era(&self) -> u64 {
         self.era.load(Acquire)

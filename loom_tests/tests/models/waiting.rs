@@ -39,7 +39,7 @@ fn a_prefetch_never_keeps_the_cache_from_closing() {
 /// As `free` does it: the report comes first, and the pages go later.
 #[test]
 fn a_prefetch_never_caches_pages_that_were_about_to_go() {
-    check(|| {
+    check_large(|| {
         let world = World::plain();
         drop(world.cache.begin(region(0..1), READ));
         world.cache.invalidate(region(0..1));
