@@ -239,6 +239,9 @@ struct pincache_stats {
 
 typedef struct pincache_stats pincache_stats_t;
 
+// Receives one statistic from pincache_list_stats(). `name` is valid during the call.
+typedef void (*pincache_stat_fn)(void *context, const char *name, uint64_t value);
+
 // One registration. Only the library fills one in, so later versions may add fields at the end.
 struct pincache_entry {
     // These five are as in pincache_request_t.
@@ -525,6 +528,12 @@ int pincache_config_use_cuda(pincache_config_t *config);
 // Pass `sizeof *stats` as `size`. Exactly that much is written, and fields that this library does
 // not know are zero, so a program and a library of different versions agree.
 int pincache_get_stats(const pincache_t *cache, pincache_stats_t *stats, size_t size);
+
+// Reads the statistics, then calls `visit` on this thread for each, with the name and in the order that
+// print_stats gives it. Later versions may add some at the end. `context` may be NULL. Since 0.2.0.
+int pincache_list_stats(const pincache_t *cache,
+                        pincache_stat_fn visit,
+                        void *context);
 
 // Takes a snapshot of the entries, then calls `visit` for each on this thread.
 int pincache_list_entries(const pincache_t *cache, pincache_entry_fn visit, void *context);

@@ -1,6 +1,6 @@
 //! What a cache tells about itself: statistics, entries and the monitor in force.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
 use pincache::{EntryInfo, EntryStatus};
@@ -132,6 +132,30 @@ pub unsafe extern "C" fn pincache_get_stats(
         let bytes: Vec<u8> = stats.iter().flat_map(|(_, value)| value.to_ne_bytes()).collect();
         // SAFETY: the caller gave the size of its structure.
         unsafe { copy_padded(&bytes, size, out, size) };
+        Ok(())
+    })
+}
+
+/// Receives one statistic from pincache_list_stats(). `name` is valid during the call.
+pub type pincache_stat_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, name: *const c_char, value: u64)>;
+
+/// Reads the statistics, then calls `visit` on this thread for each, with the name and in the order that
+/// print_stats gives it. Later versions may add some at the end. `context` may be NULL. Since 0.2.0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_list_stats(
+    cache: *const pincache_t,
+    visit: pincache_stat_fn,
+    context: *mut c_void,
+) -> c_int {
+    status(|| {
+        let visit = visit.ok_or_else(|| Failure::null("visit"))?;
+        // SAFETY: the header's rules.
+        for (name, value) in unsafe { borrow(cache, "cache") }?.stats().iter() {
+            let name = CString::new(name).unwrap_or_default();
+            // SAFETY: the caller vouched for the callback; the name outlives the call.
+            uncancelled(|| unsafe { visit(context, name.as_ptr(), value) });
+        }
         Ok(())
     })
 }

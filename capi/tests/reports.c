@@ -50,6 +50,32 @@ static void older_and_newer_programs_get_their_size(pincache_t *cache)
     CHECK(newer.stats.misses != 999 && newer.added_later == 0);
 }
 
+struct listing {
+    uint64_t values[sizeof(pincache_stats_t) / sizeof(uint64_t)], idle_bytes;
+    size_t count;
+};
+
+static void note_statistic(void *context, const char *name, uint64_t value)
+{
+    struct listing *listing = context;
+    CHECK(listing->count < sizeof listing->values / sizeof value);
+    listing->values[listing->count++] = value;
+    if (strcmp(name, "idle_bytes") == 0)
+        listing->idle_bytes = value;
+}
+
+static void statistics_are_listed_by_name(pincache_t *cache)
+{
+    struct listing listing = {0};
+    pincache_stats_t stats = stats_of(cache);
+    CHECK_OK(pincache_list_stats(cache, note_statistic, &listing));
+    CHECK_EQ(listing.count * sizeof(uint64_t), sizeof stats);
+    CHECK_OK(memcmp(listing.values, &stats, sizeof stats));
+    CHECK(stats.idle.bytes > 0 && listing.idle_bytes == stats.idle.bytes);
+    CHECK_EQ(pincache_list_stats(cache, NULL, NULL), -EINVAL);
+    CHECK_EQ(pincache_list_stats(NULL, note_statistic, &listing), -EINVAL);
+}
+
 static void the_monitor_has_a_name_and_a_reason(pincache_t *cache)
 {
     CHECK_OK(strcmp(pincache_monitor(cache), "external"));
@@ -85,6 +111,7 @@ int main(void)
     pincache_t *cache = start(&backend, quiet_config());
     each_state_is_reported(cache, map_pages(8));
     older_and_newer_programs_get_their_size(cache);
+    statistics_are_listed_by_name(cache);
     the_monitor_has_a_name_and_a_reason(cache);
     CHECK_OK(pincache_list_settings(try_setting, cache));
     CHECK(settings_seen >= 12);
