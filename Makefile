@@ -37,6 +37,7 @@ lint:
 	$(LOOM) clippy --package pincache-loom-tests --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --workspace --no-deps --all-features
 	$(CC) -Wall -Wextra -Werror -fsyntax-only tests/packaging/blocked.c
+	$(CC) $(capi_run_flags) -Werror -fsyntax-only $(capi_run_sources)
 	loom_tests/mutants/run.sh --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 

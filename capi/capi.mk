@@ -17,7 +17,15 @@ capi_root = $(DESTDIR)$(abspath $(PREFIX))
 
 .PHONY: install install-lib install-openmpi test-capi capi-build
 
+# The layers of `pincache run`. Only a preloaded library may rely on initial-exec, which spares hits a call.
+capi_run_sources := $(wildcard capi/run/*.c capi/run/verbs/*.c capi/run/libfabric/*.c)
+capi_run_flags := -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Icapi/include
+
 install: install-lib
+	$(CC) $(capi_run_flags) -fPIC -shared -fvisibility=hidden -ftls-model=initial-exec $(capi_run_sources) \
+	    "$(capi_cargo_out)/libpincache_capi.so" -o "$(capi_out)/libpincache-run.so" -pthread -ldl \
+	    -Wl,--version-script=capi/run/exports.map -Wl,-z,now -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/..'
+	install -D -m 755 "$(capi_out)/libpincache-run.so" "$(capi_root)/lib/pincache/libpincache-run.so"
 	$(CARGO) build --release --package pincache-cli --target-dir "$(capi_target)"
 	install -D -m 755 "$(capi_cargo_out)/pincache" "$(capi_root)/bin/pincache"
 
