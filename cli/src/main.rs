@@ -1,8 +1,9 @@
-//! The `pincache` program: shows the cache at work, and what it can do on this machine.
+//! The `pincache` program: shows the cache at work and what it can do here, and runs programs on it.
 
 mod doctor;
 mod memlock;
 mod pages;
+mod run;
 mod settings;
 mod transfer;
 
@@ -19,7 +20,7 @@ const WRONG_BYTES: u8 = 1;
 /// The status that clap gives for bad usage, too.
 const COULD_NOT_RUN: u8 = 2;
 
-/// Try out the pincache memory-registration cache on this machine
+/// Try out the pincache memory-registration cache on this machine, or run a program on it
 #[derive(Parser)]
 #[command(name = "pincache", version)]
 struct Arguments {
@@ -36,6 +37,8 @@ enum Command {
     Transfer(transfer::Options),
     /// Report what works for this machine and user, and what to change
     Doctor(doctor::Options),
+    /// Start an unchanged verbs, libfabric, UCX or MPI program on pincache
+    Run(run::Options),
 }
 
 fn main() -> ExitCode {
@@ -55,6 +58,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
             }
         }
         Command::Doctor(options) => print(&doctor::run(options)?, arguments.json)?,
+        Command::Run(options) => return run::run(options, arguments.json),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -20,7 +20,9 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub fn advice() -> Result<Vec<String>> {
     let mut advice = Vec::from_iter(unknown());
     // The rest of the report is the monitor's trial, and an option may have overridden its variable.
-    for Setting { name, .. } in Setting::all().iter().filter(|it| it.name != "monitor") {
+    // The process's budget has only the limits of the other variables, and refuses those of a trial.
+    let is_tried = |it: &&Setting| !["monitor", "process_budget"].contains(&it.name);
+    for Setting { name, .. } in Setting::all().iter().filter(is_tried) {
         if let Some(value) = settings::given(name)
             && let Some(harm) = harm_of(name, &value)?
         {
@@ -40,6 +42,7 @@ fn unknown() -> Option<String> {
     let unknown: Vec<_> = env::vars_os()
         .map(|(name, _)| name.to_string_lossy().into_owned())
         .filter(|name| name.starts_with(settings::PREFIX) && !known.contains(name))
+        .filter(|name| !crate::run::VARIABLES.contains(&name.as_str()))
         .map(with_nearest)
         .collect();
     (!unknown.is_empty()).then(|| {
