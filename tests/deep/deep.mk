@@ -3,7 +3,7 @@
 SOAK_SECONDS ?= 600
 CHAOS_SEEDS ?= 20
 
-DEEP_PARTS := test-compat-deep test-system-runtimes test-asan test-tsan test-linux-5.10 test-aarch64 test-chaos test-soak
+DEEP_PARTS := test-compat-deep test-system-runtimes test-stacks test-asan test-tsan test-linux-5.10 test-aarch64 test-chaos test-soak
 .PHONY: test-deep $(DEEP_PARTS)
 
 test-deep: $(DEEP_PARTS)
@@ -17,6 +17,11 @@ test-tsan:
 # Real kernels in QEMU. SUITES and FILTER pick among the tests; see tests/system/guest/run.sh.
 test-linux-5.10 test-aarch64:
 	PINCACHE_GUEST=$(@:test-%=%) tests/system/guest/run.sh $(SUITES)
+
+# `pincache run` on the other rungs, and under hpcc.
+test-stacks:
+	tests/system/install.sh packages conda
+	tests/system/guest/run.sh more-stacks hpcc
 
 test-chaos:
 	for seed in $$(seq $(CHAOS_SEEDS)); do \

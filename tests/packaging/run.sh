@@ -64,6 +64,7 @@ try_c() {
     cc hello.c "${flags[@]}" -Wl,-rpath,"$work/prefix/lib" -o hello
     ./hello | grep '1000 requests, 1 pinned'
     prefix/bin/pincache doctor >/dev/null
+    prefix/bin/pincache run --print-stats -- ./hello 2>&1 | grep 'no layer was reached in hello'
 }
 
 try_static() {

@@ -15,11 +15,11 @@ here=$(cd "$(dirname "$0")" && pwd)
 debian_packages="
     build-essential pkg-config shellcheck jq gdb valgrind
     qemu-system-x86 busybox-static cpio kmod iproute2
-    libibverbs-dev ibverbs-providers
+    libibverbs-dev ibverbs-providers perftest hpcc
     libopenmpi-dev openmpi-bin netpipe-openmpi libfabric-dev libucx-dev libmpich12
     libjemalloc2 libmimalloc-dev libtcmalloc-minimal4"
 runtime_packages="clang libclang-rt-dev golang-go"
-conda_packages="openmpi=5.0 mpi4py=4.1 ucx=1.22 python=3.12"
+conda_packages="openmpi=5.0 mpi4py=4.1 ucx=1.22 libfabric=2.6 python=3.12"
 
 conda_is_complete() {
     for package in $conda_packages; do

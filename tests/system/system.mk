@@ -1,20 +1,27 @@
 # Tests on real verbs and real MPI programs. tests/system/install.sh installs what they need.
 
-.PHONY: test-system test-system-guest test-system-host test-system-libc test-system-tools test-system-runtimes
+.PHONY: test-system test-system-guest test-system-host test-system-libc test-system-tools test-system-runtimes test-system-run
 
 # One after the other even under -j: they build the same library, and each wants every core.
 test-system:
 	$(MAKE) --no-print-directory test-system-libc
 	$(MAKE) --no-print-directory test-system-tools
+	$(MAKE) --no-print-directory test-system-run
 	$(MAKE) --no-print-directory test-system-guest
 	$(MAKE) --no-print-directory test-system-host
 
-# SUITES picks among: transfers memlock monitors verbs mpi
+# SUITES picks among: transfers memlock monitors verbs run-verbs libfabric ucx mpi perftest
 test-system-guest:
 	tests/system/guest/run.sh $(SUITES)
 
 test-system-host:
 	. tests/system/paths.sh && tests/system/host/run.sh
+
+# What `pincache run` does with no device. The guest has the real stacks.
+test-system-run:
+	rm -rf "$(capi_out)/run-test"
+	$(MAKE) -s install DESTDIR= PREFIX="$(capi_out)/run-test/prefix"
+	capi/run/tests/run.sh "$(capi_out)/run-test/prefix" "$(capi_out)/run-test"
 
 # The hooks beside UCX, Open MPI, MPICH and libfabric, and on other versions of glibc.
 test-system-libc:

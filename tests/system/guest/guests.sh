@@ -27,7 +27,7 @@ linux-6.1)
     debian=bookworm
     modules="dummy crc32_generic ib_uverbs rdma_rxe rdma_ucm"
     host_packages="$host_packages $libraries iproute2 ibverbs-providers"
-    suites="transfers verbs memlock monitors io_uring mpi"
+    suites="transfers verbs memlock monitors io_uring run-verbs libfabric ucx mpi perftest"
     ;;
 linux-5.10)
     # Its io_uring is that of 5.15, which 5.10.162 took over whole, so it has buffer updates.

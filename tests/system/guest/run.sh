@@ -21,6 +21,7 @@ stage=$(realpath -m "${CARGO_TARGET_DIR:-target}/guest/$PINCACHE_GUEST")
 rm -rf "$stage"
 mkdir -p "$stage"
 cp tests/system/guest/suites.sh "$stage"
+cp tests/system/guest/stacks/suites.sh "$stage/stacks.sh"
 
 # Builds one executable with cargo, and copies it to the stage under the name in $1.
 stage_executable() {
@@ -37,15 +38,12 @@ stage_tests() {
     stage_executable "$name-tests" test --no-run --package pincache "$@"
 }
 
-stage_mpi() {
-    mpicc=$PINCACHE_CONDA_PREFIX/bin/mpicc
-    [ -x "$mpicc" ] || {
+stage_stacks() {
+    [ -x "$PINCACHE_CONDA_PREFIX/bin/mpicc" ] || {
         echo "run.sh: no Open MPI in $PINCACHE_CONDA_PREFIX: run tests/system/install.sh" >&2
         exit 1
     }
-    OMPI_CC=${CC:-cc} "$mpicc" -O2 -Wall -Wextra -Werror tests/system/guest/put_rounds.c -o "$stage/put_rounds"
-    make -s install-openmpi MPICC="$mpicc" DESTDIR= PREFIX="$stage/blind" OPENMPI_CFLAGS=-DPINCACHE_TEST_IGNORE_INVALIDATION
-    make -s install-openmpi MPICC="$mpicc" DESTDIR= PREFIX="$stage/component"
+    [ -d "$stage/prefix" ] || tests/system/guest/stacks/build.sh "$stage"
 }
 
 # shellcheck disable=SC2086 # a list of words
@@ -66,9 +64,10 @@ for suite; do
         stage_tests policy --test policy
         stage_tests unit --lib
         ;;
-    mpi) stage_mpi ;;
+    run-verbs | libfabric | ucx | mpi | perftest | more-stacks | hpcc) stage_stacks ;;
     *)
-        echo "usage: run.sh [transfers] [verbs] [memlock] [monitors] [copying] [io_uring] [portable] [mpi]" >&2
+        echo "usage: run.sh [transfers] [verbs] [memlock] [monitors] [copying] [io_uring] [portable]" >&2
+        echo "              [run-verbs] [libfabric] [ucx] [mpi] [perftest] [more-stacks] [hpcc]" >&2
         exit 2
         ;;
     esac

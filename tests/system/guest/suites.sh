@@ -158,25 +158,10 @@ suite_portable() {
     check "the policy tests on $system" tests_pass policy
 }
 
-# Two ranks over Soft-RoCE, through the build of the component in $stage/$1.
-put_rounds() {
-    component=$1
-    shift
-    exits_with 0 env PINCACHE_PRINT_STATS=on "$PINCACHE_CONDA_PREFIX/bin/mpirun" \
-        --allow-run-as-root -n 2 --oversubscribe --bind-to none --prtemca prte_if_include dummy0 \
-        --mca mca_base_component_path "$stage/$component/lib/openmpi:$PINCACHE_CONDA_PREFIX/lib/openmpi" \
-        --mca rcache pincache --mca pml ob1 --mca osc rdma --mca accelerator null --mca coll ^ucc \
-        --mca btl self,tcp,uct --mca btl_uct_memory_domains rxe0 --mca btl_uct_transports rc_verbs,ud_verbs \
-        "$stage/put_rounds" &&
-        counters rounds -eq 20 hits -ge 20 "$@"
-}
-
-suite_mpi() {
-    check "MPI_Put from buffers that are unmapped" put_rounds component wrong_rounds -eq 0 invalidations -ge 20
-    check "control: a component that ignores unmaps puts wrong bytes" put_rounds blind wrong_rounds -gt 0
-}
+# shellcheck source=tests/system/guest/stacks/suites.sh
+. "$stage/stacks.sh"
 
 for suite; do
-    "suite_$suite"
+    "suite_$(echo "$suite" | tr - _)"
 done
 [ $failures = 0 ]
