@@ -21,12 +21,13 @@ static bool bind_shared(void)
 
 static void bind(void)
 {
+#define OWN(name) .name = pincache_##name,
     if (bind_shared())
-        return;
+        library.run_report = dlsym(RTLD_DEFAULT, "pincache_run_report");
+    else
+        library = (struct library){LIBRARY_FUNCTIONS(OWN)};
     /* Leave no message for the program's next dlerror(). */
     dlerror();
-#define OWN(name) .name = pincache_##name,
-    library = (struct library){LIBRARY_FUNCTIONS(OWN)};
 }
 
 void library_bind(void)

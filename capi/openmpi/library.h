@@ -19,6 +19,8 @@ extern __attribute__((visibility("hidden"))) struct library {
 #define DECLARE(name) __typeof__(pincache_##name) *name;
     LIBRARY_FUNCTIONS(DECLARE)
 #undef DECLARE
+    /* Under `pincache run`, which then prints the statistics. Otherwise NULL. */
+    void (*run_report)(const char *layer, const pincache_t *cache);
 } library;
 
 /*

@@ -49,6 +49,8 @@ static void module_finalize(struct abi_module *base)
 
     /* The transport closes its device next, which fails while anything is registered. */
     record_abandon_all(module, cache);
+    if (library.run_report)
+        library.run_report("openmpi", cache);
     if (library.destroy(cache) != 0)
         fprintf(stderr, "rcache pincache: %s: %s\n", module->transport.cache_name,
                 library.last_error());

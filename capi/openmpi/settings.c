@@ -75,6 +75,8 @@ static bool wants_reaper(void)
 /* Where the component differs from the library. None is a budget's, or it would leave the process's budget. */
 static bool set_defaults(pincache_config_t *config)
 {
+    if (library.run_report && !set(config, "print_stats", "off"))
+        return false;
     if (abi_forbids_leave_pinned() && !set(config, "leave_pinned", "off"))
         return false;
     /* A transport may not expect calls from a thread of ours. */
