@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "libfabric/monitor.h"
@@ -67,6 +68,12 @@ static void explain_silence(void)
 
 static void print_lines(void)
 {
+    /* exit() does this next, and our lines must not land inside the program's last one. */
+    if (ftrylockfile(stdout) == 0) {
+        fflush(stdout);
+        funlockfile(stdout);
+    }
+
     /* A reader that has gone must not change the exit status. */
     sigset_t broken_pipe, before;
     sigemptyset(&broken_pipe);

@@ -33,7 +33,6 @@ struct watch {
 
 static struct state {
     pincache_t *_Atomic cache;
-    pthread_t notifier;
     /* Keeps `cache` while it is being reported. */
     pthread_mutex_t reporting;
     /* Guards the fields below. It comes after libfabric's lock, and the cache is never called under it. */
@@ -41,7 +40,7 @@ static struct state {
     pthread_cond_t has_work;
     void *subscribed;
     struct watch *ended;
-    bool is_stopping;
+    bool has_notifier, is_stopping;
 } state = FRESH_STATE;
 
 static int by_range(const void *left, const void *right)
@@ -94,6 +93,7 @@ static void *notify_of_ended_watches(void *unused)
         tdelete(watch, &state.subscribed, by_range);
         free(watch);
     }
+    state.has_notifier = false;
     pthread_mutex_unlock(&state.lock);
     return unused;
 }
@@ -177,17 +177,30 @@ static int create_cache(pincache_t **cache)
 }
 
 /* The program's signals must not be delivered to it. */
-static int start_notifier(void)
+static int spawn_notifier(void)
 {
+    pthread_t thread;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    state.is_stopping = false;
-    int error = pthread_create(&state.notifier, NULL, notify_of_ended_watches, NULL);
+    int error = pthread_create(&thread, NULL, notify_of_ended_watches, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (error == 0)
-        pthread_setname_np(state.notifier, "pincache-fabric");
+    if (error == 0) {
+        pthread_setname_np(thread, "pincache-fabric");
+        pthread_detach(thread);
+    }
     return -error;
+}
+
+/* The one from before the last `stop` goes on, if it has not ended yet. */
+static int start_notifier(void)
+{
+    pthread_mutex_lock(&state.lock);
+    state.is_stopping = false;
+    int result = state.has_notifier ? 0 : spawn_notifier();
+    state.has_notifier = result == 0;
+    pthread_mutex_unlock(&state.lock);
+    return result;
 }
 
 /* libfabric calls this for its first domain that has a cache, and `stop` after the last. */
@@ -218,11 +231,11 @@ static void stop(struct fabric_monitor *self)
         return;
     pincache_destroy(cache);
 
+    /* No join: `notify` may be waiting for a thread that opens a domain, and that one for our return. */
     pthread_mutex_lock(&state.lock);
     state.is_stopping = true;
     pthread_cond_signal(&state.has_work);
     pthread_mutex_unlock(&state.lock);
-    pthread_join(state.notifier, NULL);
 }
 
 static const struct fabric_monitor_ops operations = {sizeof operations, start, stop, subscribe, unsubscribe, is_valid};

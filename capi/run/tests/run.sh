@@ -140,10 +140,12 @@ patches_only_for_a_layer() {
 
 says_why_no_layer_was_reached() {
     build_plugin libibverbs.so.1
+    "${cc[@]}" -x c -include stdio.h - -o "$work/buffering" <<<'int main(void) { printf("unfinished"); }'
     # It closes stderr in an exit handler.
     ends 0 'no layer was reached in cat. At its end it had none of' "${run[@]}" --print-stats cat
     ends 0 'It loaded libibverbs, but registered no' env PINCACHE_PRINT_STATS=Yes "${run[@]}" "$work/host" libibverbs.so.1
     ends 0 'It loaded libfabric, but opened no' "${run[@]}" --print-stats "$work/host" libfabric.so.1
+    ends 0 'unfinishedpincache: no layer' "${run[@]}" --print-stats "$work/buffering"
     ends 0 'reached in bash' "${run[@]}" --print-stats bash -c 'cat; (exit 0); cat; exit 0'
     [ "$(wc -l <"$work/output")" = 1 ]
     ends 1 'the verbs layer had no cache: bad value "lots" for PINCACHE_MAX_BYTES' \
