@@ -29,7 +29,7 @@ stale_in_each_way() {
 }
 
 never_hits() {
-    exits_with 0 "$@" && counters wrong_libc -eq 0 && layer verbs hooks+userfaultfd hits -eq 0 misses -ge 60
+    exits_with 0 "$@" && counters wrong_libc -eq 0 && layer verbs external hits -eq 0 misses -ge 60
 }
 
 # differs_in PROBES COMMAND...: it answers as verbs alone does, but for just these probes.
@@ -58,7 +58,7 @@ under_pressure() {
 # beside_the_layer PROGRAM RUNG EVICTIONS: what happens to the program's own cache while the layer fills the budget.
 beside_the_layer() {
     exits_with 0 env PINCACHE_MAX_REGIONS=4 $run "$stage/$1" && counters own_evictions -eq "$3" &&
-        layer verbs "$2" evictions -gt 0
+        layer verbs "$2" misses -ge 8
 }
 
 suite_run_verbs() {
