@@ -6,9 +6,14 @@ blind="env PINCACHE_MONITOR=external $run"
 
 # layer NAME RUNG [COUNTER TEST VALUE]...: asserts on the lines of one layer.
 layer() {
-    grep "^pincache: layer=$1 rung=$2 " "$output" >/tmp/layer || ! echo "no line of $1 on $2" >>"$output" || return 1
+    mv "$output" /tmp/whole
+    grep "^pincache: layer=$1 rung=$2 " /tmp/whole >"$output" || echo "no line of $1 on $2" >>/tmp/whole
     shift 2
-    (output=/tmp/layer && counters "$@") || ! tail -n 1 /tmp/layer >>"$output"
+    [ -s "$output" ] && counters "$@"
+    status=$?
+    grep '^expected' "$output" >>/tmp/whole
+    mv /tmp/whole "$output"
+    return $status
 }
 
 # fresh LAYER RUNG COMMAND...: no round is wrong, although the layer had hits in each.
@@ -209,18 +214,24 @@ suite_more_stacks() {
 hpcc() {
     rm -rf /tmp/hpcc && mkdir /tmp/hpcc && cd /tmp/hpcc || return 1
     sed 's/^[0-9]* *Ns/256 Ns/; s/^[0-9]* *NBs/32 NBs/; s/^[0-9]* *Ps/1 Ps/' /usr/share/doc/hpcc/examples/_hpccinf.txt >hpccinf.txt
-    exits_with 0 "$@" env MALLOC_MMAP_THRESHOLD_=32768 LD_LIBRARY_PATH="$conda/lib" /usr/bin/hpcc &&
-        grep -qx Success=1 hpccoutf.txt && ! grep -q FAILED hpccoutf.txt
+    exits_with 0 "$@" env MALLOC_MMAP_THRESHOLD_=32768 LD_LIBRARY_PATH="$conda/lib" /usr/bin/hpcc
+}
+
+# Its ring test complains on stderr only, and leaves Success=1.
+hpcc_found_wrong_bytes() {
+    grep -q -e FAILED -e 'ERROR: from' hpccoutf.txt "$output"
 }
 
 hpcc_passes() {
     name=$1
     shift
-    hpcc "$@" && layer "$name" hooks+userfaultfd hits -gt 0 invalidations -gt 0
+    hpcc "$@" && grep -qx Success=1 hpccoutf.txt && ! hpcc_found_wrong_bytes &&
+        layer "$name" hooks+userfaultfd hits -gt 0 invalidations -gt 0
 }
 
 hpcc_goes_wrong() {
-    ! hpcc "$@" && grep -q FAILED hpccoutf.txt
+    hpcc "$@"
+    hpcc_found_wrong_bytes
 }
 
 suite_hpcc() {
