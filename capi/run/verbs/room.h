@@ -15,12 +15,18 @@ static inline bool is_exhaustion(int error)
 
 static inline struct verbs_mr *register_making_room(const struct request *request, pincache_t *cache)
 {
-    for (bool has_made_room = true;;) {
+    /* Other threads give and take room too, so it gives up only with nothing to evict before and after a try. */
+    for (bool was_empty = false;;) {
         struct verbs_mr *mr = real_register(request);
-        if (mr || !is_exhaustion(errno) || !has_made_room)
+        int error = errno;
+        if (mr || !is_exhaustion(error))
             return mr;
-        /* Even with nothing left it tries once more: the reaper may have given something back meanwhile. */
-        has_made_room = pincache_collect(cache) > 0 || pincache_evict_one(cache) == 0;
+        bool is_empty = pincache_collect(cache) == 0 && pincache_evict_one(cache) != 0;
+        if (is_empty && was_empty) {
+            errno = error;
+            return NULL;
+        }
+        was_empty = is_empty;
     }
 }
 
