@@ -437,3 +437,41 @@ impl<R> fmt::Debug for Cache<R> {
 // The cache catches its callbacks' panics, so none leaves it half changed.
 impl<R: std::panic::RefUnwindSafe> std::panic::UnwindSafe for Cache<R> {}
 impl<R: std::panic::RefUnwindSafe> std::panic::RefUnwindSafe for Cache<R> {}
+
+#[cfg(all(test, not(pincache_loom)))]
+mod tests {
+    use super::*;
+    use crate::{RegisterError, Request};
+
+    struct Nothing;
+
+    impl Registrar for Nothing {
+        type Handle = ();
+
+        fn register(&self, _: &Request<'_>) -> Result<(), RegisterError> {
+            Ok(())
+        }
+
+        fn deregister(&self, (): ()) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    /// The models cannot show it: their one slot is the stray's, so no fast hit follows.
+    #[test]
+    fn a_stray_is_released_by_a_request_that_would_be_a_fast_hit() {
+        let mut builder = Cache::builder();
+        builder.set("monitor", "external").unwrap();
+        let cache = builder.build(Nothing).unwrap();
+        let (page, read) = (|n: usize| Region::new(n << 16, 1), Options::new(Access::LOCAL_READ));
+        (0..2).for_each(|_| drop(cache.acquire(page(1), read).unwrap()));
+        assert!(cache.acquire_fast(page(1), read).is_some());
+
+        let stranger = cache.engine.request(page(2), read).unwrap();
+        // SAFETY: it is this thread's record, and has no stray.
+        unsafe { cache.engine.store.hazards.own().unwrap().leave_stray(stranger.into_raw()) };
+        drop(cache.acquire(page(1), read).unwrap());
+        assert!(cache.acquire_fast(page(1), read).is_some());
+        cache.close().unwrap();
+    }
+}

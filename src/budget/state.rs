@@ -306,7 +306,10 @@ impl Member {
 
     #[inline]
     fn can_resume(&self) -> bool {
-        !self.postponed.is_empty() && self.phase == Phase::Open && self.writer.owner().is_at_home()
+        let store = self.writer.owner();
+        // While a cache closes, a single-threaded registrar is the closing thread's.
+        !self.postponed.is_empty()
+            && (store.thread.is_none() || self.phase == Phase::Open && store.is_at_home())
     }
 
     fn resume(&mut self) -> Option<Condemned> {

@@ -5,12 +5,10 @@
 //! of instructions is checked, since among many regions that decides whether the processor can overlap the
 //! cache misses of consecutive requests.
 
-use std::ptr::{self, NonNull};
-
 use super::Engine;
 use crate::entry::hazard::{HazardRecord, Lookup};
 use crate::store::hold::Hold;
-use crate::sync::{Relaxed, cold_path};
+use crate::sync::cold_path;
 use crate::{Access, Mode, Options, Region};
 
 impl Engine {
@@ -33,7 +31,8 @@ impl Engine {
         if !seen.takes_hazards() || !entry.serves(region, access) {
             return None;
         }
-        let record = self.store.hazards.own().filter(|record| seen.has_group(record.group))?;
+        // SAFETY: it is this thread's.
+        let record = self.store.hazards.own().filter(|it| unsafe { it.allows_fast_hit(seen) })?;
         let slot = record.free_slot(entry.ptr())?;
         // SAFETY: the slot is this thread's in this store, and `seen` takes hazards.
         let hold = unsafe { Hold::in_slot(slot, entry, seen, || entry.state.is_unchanged(seen)) }?;
@@ -49,7 +48,8 @@ impl Engine {
                 && its.same_attributes(access))
             {
                 // A release here would be a call, for which every hit would have to save registers.
-                record.stray.store(hold.into_raw().as_ptr(), Relaxed);
+                // SAFETY: the record is this thread's, and has allowed a fast hit.
+                unsafe { record.leave_stray(hold.into_raw()) };
                 return None;
             }
         }
@@ -61,10 +61,9 @@ impl Engine {
     #[inline(always)]
     pub(super) fn record_after_fast_hit(&self) -> Option<&HazardRecord> {
         let record = self.store.hazards.own()?;
-        if let Some(stray) = NonNull::new(record.stray.load(Relaxed)) {
-            cold_path();
-            record.stray.store(ptr::null_mut(), Relaxed);
-            // SAFETY: it came from `into_raw`, and only this thread uses the record.
+        // SAFETY: it is this thread's.
+        if let Some(stray) = unsafe { record.take_stray() } {
+            // SAFETY: it came from `into_raw`.
             unsafe { Hold::from_raw(stray) }.release_later();
         }
         Some(record)

@@ -115,7 +115,7 @@ impl Engine {
         }
         // SAFETY: the record is this thread's in this store, and `seen` takes hazards.
         let hold = unsafe { Hold::acquire(record, entry, seen) }
-            .filter(|_| entry.serves(region, access) && fits(entry));
+            .and_then(|hold| hold.keep_if(entry.serves(region, access) && fits(entry)));
         hold.inspect(|_| record.count(Lookup::Hit)).ok_or(Searched::InPart)
     }
 
@@ -149,7 +149,7 @@ impl Engine {
             && searched == Searched::InPart
             && let Some(sighting) = self.search_where(region, access, fits)
             && let Some(hold) = self.hold_checked(sighting, region, access)?
-            && fits(*hold.entry())
+            && let Some(hold) = hold.keep_if(fits(sighting.0))
         {
             self.count(Lookup::Hit);
             return Ok(Ok(hold));
@@ -236,6 +236,6 @@ impl Engine {
             None => Reference::acquire(entry, seen).map(Hold::from),
         };
         let wanted = Descriptor { region, access, identity };
-        Ok(hold.filter(|_| entry.descriptor(entry.state.load()).serves(wanted)))
+        Ok(hold.and_then(|hold| hold.keep_if(entry.descriptor(entry.state.load()).serves(wanted))))
     }
 }

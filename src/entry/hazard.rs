@@ -14,15 +14,15 @@
 //! Async-signal-safe, but for making and dropping records and finding a thread's own.
 
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, atomic as unmodelled};
+use std::sync::Arc;
 
 use super::clock::Clock;
 use super::payload::{Candidate, Entry, EntryPtr};
 use super::state::{GENERATION_BITS, Groups, Snapshot};
 use super::thread_id::{self, FIRST_ID, MAX_THREADS};
 use crate::sync::{
-    AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, cold_path, fill, seq_cst, size,
-    try_box,
+    AcqRel, Acquire, AtomicPtr, Counter, Relaxed, Release, SeqCst, SharedCell, cold_path, fill,
+    seq_cst, size, try_box,
 };
 use crate::tree::ITEM_ALIGN;
 
@@ -99,9 +99,11 @@ pub(crate) enum Lookup {
 pub(crate) struct HazardRecord {
     slots: [HazardSlot; SLOTS + WAYS - 1],
     pub(crate) group: Groups,
+    /// The same, or none while there is a stray, so that no fast hit succeeds until that is released.
+    fast_group: SharedCell<Groups>,
+    /// A raw hold that a fast hit took by mistake, and left for the general one to release.
+    stray: SharedCell<Option<NonNull<()>>>,
     lookups: [Counter; 3],
-    /// Null, or a raw hold that a fast hit took by mistake, and left for the general one to release.
-    pub(crate) stray: unmodelled::AtomicPtr<()>,
     /// The budget's, which a release would otherwise have to look up far from the entry.
     pub(crate) clock: Arc<Clock>,
 }
@@ -133,6 +135,41 @@ impl HazardRecord {
             slots[1..].iter().find(|slot| slot.is_free())?
         };
         Some(slot.into())
+    }
+
+    /// Whether a scan of the entry that was `seen` will look here, and there is no stray.
+    ///
+    /// # Safety
+    /// The record is this thread's.
+    #[inline(always)]
+    pub(crate) unsafe fn allows_fast_hit(&self, seen: Snapshot) -> bool {
+        // SAFETY: only the record's thread uses the cell.
+        seen.has_group(unsafe { self.fast_group.get() })
+    }
+
+    /// # Safety
+    /// The record is this thread's, and has no stray.
+    #[inline(always)]
+    pub(crate) unsafe fn leave_stray(&self, hold: NonNull<()>) {
+        // SAFETY: only the record's thread uses the cells.
+        unsafe {
+            self.stray.set(Some(hold));
+            self.fast_group.set(Groups::NONE);
+        }
+    }
+
+    /// # Safety
+    /// The record is this thread's.
+    #[inline(always)]
+    pub(crate) unsafe fn take_stray(&self) -> Option<NonNull<()>> {
+        // SAFETY: only the record's thread uses the cells.
+        unsafe {
+            let stray = self.stray.get()?;
+            cold_path();
+            self.stray.set(None);
+            self.fast_group.set(self.group);
+            Some(stray)
+        }
     }
 
     #[inline(always)]
@@ -189,8 +226,9 @@ impl HazardRecords {
                 try_box(|new: *mut HazardRecord| {
                     fill(&raw mut (*new).slots, slot);
                     (&raw mut (*new).group).write(Groups::of_thread(id));
+                    (&raw mut (*new).fast_group).write(SharedCell::new(Groups::of_thread(id)));
+                    (&raw mut (*new).stray).write(SharedCell::new(None));
                     (&raw mut (*new).lookups).write(Default::default());
-                    (&raw mut (*new).stray).write(Default::default());
                     (&raw mut (*new).clock).write(self.clock.clone());
                 })
             }?;

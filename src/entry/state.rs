@@ -10,7 +10,7 @@
 //! which slots to scan, and any later slot shows as a new bit.
 //!
 //! The *generation* goes up each time the entry's memory is recycled. A hit asks for a hold on the
-//! generation that it looked at, so it does not hold a stranger's entry, even for a moment.
+//! generation that it looked at, so it holds a stranger's entry only if that has wrapped around.
 //!
 //! Flags and count share the word because a hit, an evictor and a hook could otherwise each act on
 //! half of the truth. Async-signal-safe, all of it.
@@ -68,6 +68,7 @@ pub(crate) struct Groups(u64);
 impl Groups {
     pub(super) const COUNT: usize = size(16, 2);
     pub(crate) const ALL: Self = Self(GROUPS);
+    pub(super) const NONE: Self = Self(0);
 
     pub(super) fn of_thread(id: usize) -> Self {
         Self(1 << (GROUP_SHIFT as usize + id % Self::COUNT))

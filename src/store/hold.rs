@@ -103,6 +103,16 @@ impl Hold {
         budget
     }
 
+    /// Lets go of a hold that was taken by mistake. That calls no registrar, since a hit promises not to.
+    #[inline(always)]
+    pub(crate) fn keep_if(self, is_right: bool) -> Option<Self> {
+        if is_right {
+            return Some(self);
+        }
+        self.release_later();
+        None
+    }
+
     #[inline(always)]
     pub(crate) fn release_later(self) {
         // SAFETY: the hold is not dropped.

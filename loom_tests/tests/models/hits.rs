@@ -149,6 +149,8 @@ fn two_hitters_on_one_entry_both_keep_it() {
         check_huge(move || {
             let world = World::plain();
             world.warm(0..1);
+            // It keeps the tree's nodes in place, which spares many runs.
+            let neighbour = world.hold(1..2);
             let leave_a_record = |world: &World| {
                 world.touch(0..1);
                 model::exit_thread();
@@ -157,6 +159,7 @@ fn two_hitters_on_one_entry_both_keep_it() {
             let second = world.spawn(|world| world.touch(0..1));
             world.race(|world| world.touch(0..1), rival);
             second.join().unwrap();
+            drop(neighbour);
             world.finish(0..1);
         });
     }

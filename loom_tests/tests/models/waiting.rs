@@ -127,6 +127,18 @@ fn a_later_release_that_races_with_the_end_of_the_cache_loses_no_key() {
     });
 }
 
+/// Retiring the held entries makes the closing thread pause, with nothing to deregister.
+#[test]
+fn what_a_closing_cache_has_postponed_still_makes_room() {
+    check_large(|| {
+        let world = World::with(|cache| cache.hard_max_regions(3));
+        let sibling = world.sibling_on_its_own_device();
+        let _held = [sibling.hold(0..1), sibling.hold(2..3)];
+        sibling.cache.acquire(region(4..5), READ.mode(Mode::Bypass)).unwrap().release_later();
+        world.race(|_| drop(sibling), |world| world.touch(6..7));
+    });
+}
+
 #[test]
 fn a_single_threaded_registrar_is_left_alone_by_a_thread_that_needs_its_room() {
     check(|| {

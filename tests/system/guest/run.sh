@@ -58,6 +58,7 @@ for suite; do
     monitors | copying) stage_tests monitor --test monitor ;;
     io_uring)
         stage_tests io_uring --test backend_io_uring
+        stage_tests rings --test rings
         stage_tests unit --lib
         ;;
     portable)

@@ -149,6 +149,7 @@ suite_copying() {
 
 suite_io_uring() {
     check "the io_uring backend on $system" tests_pass io_uring
+    check "tuned rings" tests_pass rings
     check "its unit tests" tests_pass unit backend::io_uring
 }
 
