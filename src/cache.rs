@@ -245,8 +245,8 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// The first step of [`acquire`](Self::acquire), for a wrapper whose own fast path must need no stack
-    /// frame. It takes only the commonest hits, and none at address 0, so `None` says nothing of the request: follow it with `acquire`
-    /// or `begin` on the same thread, which may have something of this call to finish.
+    /// frame. It takes only the commonest hits, and none at address 0, so `None` says nothing of the request.
+    /// Follow it with `acquire` or `begin` on the same thread, which may have something of this call to finish.
     #[inline(always)]
     pub fn acquire_fast(
         &self,
@@ -293,9 +293,13 @@ impl<R: Registrar> Cache<R> {
         let _no_cancel = NoCancel::new();
         let (witness, engine) = (self.engine.witness(region, &options)?, self.engine.clone());
         let ticket = Ticket::new(witness.id(), witness.is_shared);
+        let mut is_first = true;
         let attempt = move |ticket: &Ticket| {
             if ticket.is_abandoned() && !witness.is_valid() {
                 return Err((Cause::Unmapped(region).into(), None));
+            }
+            if std::mem::take(&mut is_first) && witness.is_valid() {
+                engine.prefault(region, options.access);
             }
             let hold = engine.attempt(region, &options, Some(&witness));
             // SAFETY: as in `acquire`.

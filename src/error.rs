@@ -75,7 +75,9 @@ pub(crate) enum Cause {
     TooLarge(Region, usize),
     #[error("cannot register {0}: that would be more than a million pieces")]
     TooManyPieces(Region),
-    #[error("cannot register {0} on another thread: the registrar stays on a single one")]
+    #[error(
+        "cannot register {0} in the background or on another thread: the registrar stays on a single one"
+    )]
     OtherThread(Region),
     #[error("cannot register {0}: there is no memory for its entry")]
     NoMemory(Region),

@@ -8,12 +8,12 @@ function cell(contender,    value) {
 }
 
 BEGIN {
-    print "| Row | Workload | pincache | UCX | UCX, limit | grdma | No cache | Floor | Ratio | Target | |"
-    print "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|---|"
+    print "| Row | Workload | pincache | Component | UCX | UCX, limit | grdma | No cache | Floor | Ratio | Target | |"
+    print "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|---|"
 }
 
 {
-    printf "| `%s` | %s | %s | %s | %s | %s | %s | %s | %s | %s | %s |\n", name, title,
-        cell(ours), cell("ucx"), cell("ucx-limit"), cell("grdma"), cell("bare"), cell("floor"),
+    printf "| `%s` | %s | %s | %s | %s | %s | %s | %s | %s | %s | %s | %s |\n", name, title,
+        ours == "component" ? "" : cell(ours), cell("component"), cell("ucx"), cell("ucx-limit"), cell("grdma"), cell("bare"), cell("floor"),
         ratio == "" ? "" : sprintf("%.2f", ratio), target == "-" ? "" : target, verdict
 }

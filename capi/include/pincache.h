@@ -51,7 +51,8 @@
 // An attribute, not a right: a hit matches it exactly.
 #define PINCACHE_ACCESS_RELAXED_ORDERING (1 << 20)
 
-// Register just these pages and rights, share them with nobody, and deregister on release.
+// Register just these pages (and any that `alignment` adds) and rights, share them with nobody, and
+// deregister on release.
 #define PINCACHE_FLAG_BYPASS 1
 
 // Register anew, let other requests share it while it is held, and deregister at the last release.
@@ -436,8 +437,9 @@ void pincache_pieces_release_later(pincache_pieces_t *pieces);
 
 // Like pincache_register_with(), but never runs the register or deregister callback, nor waits for one.
 //
-// A hit gives 0 and `*reg`. A miss gives -EINPROGRESS and `*pending`, and is left to a thread of the
-// cache's own. To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
+// A hit gives 0 and `*reg`. A miss is left to a thread of the cache's own, and gives -EINPROGRESS and
+// `*pending`, unless that thread is so quick that the result or error is there already.
+// To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
 int pincache_begin(pincache_t *cache,
                    void *addr,
                    size_t len,

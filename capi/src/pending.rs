@@ -102,8 +102,9 @@ fn discard(request: Request) {
 
 /// Like pincache_register_with(), but never runs the register or deregister callback, nor waits for one.
 ///
-/// A hit gives 0 and `*reg`. A miss gives -EINPROGRESS and `*pending`, and is left to a thread of the
-/// cache's own. To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
+/// A hit gives 0 and `*reg`. A miss is left to a thread of the cache's own, and gives -EINPROGRESS and
+/// `*pending`, unless that thread is so quick that the result or error is there already.
+/// To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_begin(
     cache: *mut pincache_t,

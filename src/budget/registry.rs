@@ -187,6 +187,10 @@ impl Registry {
         self.retire(entry);
     }
 
+    pub(super) fn is_awaited(&self, entry: Entry<'_>) -> bool {
+        self.revocations.contains_key(&entry.ptr().as_raw().addr().get())
+    }
+
     /// Whether the entry is in use. A hit or an access that is under way and is counted here will succeed.
     pub(crate) fn is_in_use(&mut self, entry: Entry<'_>) -> bool {
         let state = entry.state.load();

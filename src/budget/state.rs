@@ -136,8 +136,12 @@ impl BudgetState {
             };
             match member.filter(postpones) {
                 Some(member) => {
-                    if store.thread.is_none() {
-                        store.doorbell.ring_for_dead(condemned.entry().registered().len());
+                    match store.thread {
+                        Some(_) => {}
+                        None if self.registry.is_awaited(condemned.entry()) => {
+                            store.doorbell.ring_urgently();
+                        }
+                        None => store.doorbell.ring_for_dead(condemned.entry().registered().len()),
                     }
                     member.postponed.push(condemned);
                     self.postponements += 1;

@@ -7,19 +7,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Engine;
+use super::prefault::{LARGE, prefault};
 use super::waiting::{RoomWait, Witness};
-use crate::budget::Amount;
 use crate::entry::thread_id;
 use crate::error::{Cause, Shortage};
 use crate::os::cancel::NoCancel;
-use crate::os::{self, parallel};
+use crate::os::parallel;
 use crate::store::Store;
 use crate::store::hold::Hold;
 use crate::sync::{Mutex, lock, try_collect};
-use crate::{Access, Error, Mode, Options, Region};
+use crate::{Error, Mode, Options, Region};
 
-/// Less than this is touched or pinned in about the time that threads take to start.
-const LARGE: usize = 4 << 20;
 const MAX_THREADS: usize = 8;
 /// For one buffer. More means that its length is garbage.
 const MOST_PIECES: usize = 1 << 20;
@@ -55,13 +53,10 @@ impl<'a> List<&'a Engine> {
                 return Err(Cause::TooManyPieces(whole).into());
             }
             let mut rest = whole;
-            loop {
+            while !rest.is_empty() {
                 let region = engine.first_part(rest)?;
                 list.push(Part { engine, buffer, region, hold: None, witness: None })?;
                 rest = Region::between(region.end(), rest.end());
-                if rest.is_empty() {
-                    break;
-                }
             }
         }
         for parts in list.parts.chunks_mut(PREFETCHED_AT_ONCE) {
@@ -190,9 +185,13 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
         if !self.missing().any(|part| is_large(&part)) || thread_id::in_callback() {
             return;
         }
-        let large = try_collect(self.missing().filter(is_large)).unwrap_or_default();
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
-        touch(&large, self.options.access, threads);
+        let kept = self.missing().filter(|part| !part.is_freed());
+        prefault(
+            kept.map(|part| (part.engine.borrow(), part.region)),
+            self.options.access,
+            threads,
+        );
 
         let options = self.options;
         let parts = self.parts.iter_mut().filter(|part| {
@@ -270,29 +269,6 @@ impl<E: Borrow<Engine>> Part<E> {
 
     fn is_on_host(&self) -> bool {
         self.engine.borrow().is_on_host(self.region)
-    }
-}
-
-/// Faults the pages in, but never more than may stay pinned: the registrar may refuse them, or pin nothing.
-fn touch<E: Borrow<Engine>>(parts: &[&Part<E>], access: Access, threads: usize) {
-    let mut total = Amount::default();
-    let chunks_of = |part: &&Part<E>| {
-        let region = part.region;
-        let starts = (region.addr()..region.end()).step_by(LARGE);
-        starts.map(move |start| Region::new(start, LARGE).intersection(region))
-    };
-    let affordable =
-        parts.iter().filter(|part| !part.is_freed() && part.is_on_host()).take_while(|part| {
-            total.cacheable_bytes += part.region.len();
-            total.fits(Amount::default(), part.engine.borrow().budget.limits.soft)
-        });
-    let chunks = try_collect(affordable.flat_map(chunks_of)).unwrap_or_default();
-    let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
-        .iter()
-        .any(|right| access.contains(*right));
-    if threads > 1 && chunks.len() > 1 {
-        let populate = if writes { os::populate } else { os::populate_for_reading };
-        parallel::for_each(chunks.len(), threads, |index| populate(chunks[index]));
     }
 }
 

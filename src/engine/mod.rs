@@ -7,7 +7,7 @@
 //! | release | [`store::hold`](crate::store::hold) | none, unless it decides the entry's fate |
 //! | invalidation | `store::invalidate` | none, ever |
 //! | miss | [`miss`], [`widening`], [`merge`], [`extent`], [`overlap`], [`admission`] | the budget's |
-//! | lists, and requests that are made later | [`list`], [`waiting`] | as a hit or a miss |
+//! | lists, and requests that are made later | [`list`], [`waiting`], [`prefault`] | as a hit or a miss |
 //! | eviction, collection, closing | [`maintenance`] | the budget's |
 //!
 //! [`crate::entry`] has the ownership rules and the lock order.
@@ -22,6 +22,7 @@ mod maintenance;
 mod merge;
 mod miss;
 mod overlap;
+mod prefault;
 mod stats;
 mod waiting;
 mod widening;

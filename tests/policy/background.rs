@@ -289,3 +289,18 @@ fn prefetches_of_one_page_are_repeats_only_if_they_ask_for_the_same() {
     gate.open();
     eventually("each has been made", || cache.stats().misses == 12);
 }
+
+/// A pin that faulted them in would keep every other thread from growing its heap until it was done.
+#[test]
+fn a_large_buffer_is_faulted_in_before_the_registrar_is_called() {
+    let count = (16 << 20) / page_size();
+    let memory = Arc::new(Mapping::new(count));
+    let seen = memory.clone();
+    let backend = Backend::counting().on_register(move |_| {
+        assert_eq!(seen.resident_pages(), count);
+        Ok(())
+    });
+    let cache = unlimited().build(backend).unwrap();
+    let write = pincache::Options::new(pincache::Access::LOCAL_WRITE);
+    drop(cache.begin(memory.all(), write).wait().unwrap());
+}

@@ -33,6 +33,8 @@ fn a_list_is_served_in_order_from_hits_and_misses() {
         assert_eq!(layout(&pieces), regions.into_iter().enumerate().collect::<Vec<_>>());
         assert_eq!((pieces[1].registration().handle().serial, cache.ledger().calls()), (cached, 3));
         assert!(request(&[], READ).unwrap().is_empty());
+        let with_a_gap = [(&cache, Region::new(0, 0)), (&cache, regions[1])];
+        assert_eq!(layout(&request(&with_a_gap, READ).unwrap()), [(1, regions[1])]);
         drop(pieces);
         cache.finish();
     }
@@ -84,7 +86,7 @@ fn one_buffer_goes_to_every_device_or_is_held_on_none() {
 fn a_bad_buffer_fails_the_list_before_anything_is_registered() {
     for request in WAYS {
         let (cache, memory) = (counting(unlimited()), Mapping::new(1));
-        let buffers = [(&cache, memory.all()), (&cache, Region::new(memory.all().addr(), 0))];
+        let buffers = [(&cache, memory.all()), (&cache, Region::new(usize::MAX - 1, 2))];
         expect_error(request(&buffers, READ), ErrorKind::InvalidRequest, &["zero"]);
         assert_eq!(cache.ledger().calls(), 0);
     }

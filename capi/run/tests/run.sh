@@ -70,6 +70,7 @@ refuses_bad_input() {
     ends 2 PINCACHE_MAX_BYTES env PINCACHE_MAX_BYTES=lots "${run[@]}" true
     ends 2 PINCACHE_MONITOR env PINCACHE_MONITOR=psychic "${run[@]}" true
     ends 2 contradicts env PINCACHE_MAX_BYTES=2M PINCACHE_HARD_MAX_BYTES=1M "${run[@]}" true
+    ends 1 '' sh -c "$(PINCACHE_MAX_BYTES=lots "${run[@]}" --print-env 2>/dev/null)"
 }
 
 finds_its_prefix() {
@@ -102,6 +103,10 @@ leaves_stacks_alone() {
     "${run[@]}" --print-env --json --without verbs,libfabric |
         jq -e '.PINCACHE_RUN_WITHOUT == "verbs,libfabric,ucx" and (keys | all(test("^(UCX|FI|OMPI)_") | not))'
     FI_MR_CACHE_MONITOR=disabled ends 0 disabled "${run[@]}" printenv FI_MR_CACHE_MONITOR
+    ends 0 UCX_RCACHE_ENABLE=n env UCX_RCACHE_ENABLE=n "${run[@]}" --without ucx env
+    eval "$("${run[@]}" --print-env)"
+    ends 0 UCX_RCACHE_ENABLE=n env
+    ends 1 '' "${run[@]}" --without ucx printenv UCX_RCACHE_ENABLE
 }
 
 selects_an_installed_component() {

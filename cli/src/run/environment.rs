@@ -18,6 +18,22 @@ const PID: &str = "PINCACHE_RUN_PID";
 /// Those that the preloaded library reads, beside the settings.
 pub const VARIABLES: [&str; 3] = [CACHE_REMOTE, WITHOUT, PID];
 
+/// A name and a value.
+type Variable = (&'static str, &'static str);
+
+/// They turn UCX's cache off. Older versions, such as 1.13, have a second one in the transport.
+const UCX_REQUIRED: [Variable; 2] = [("UCX_RCACHE_ENABLE", "n"), ("UCX_IB_REG_METHODS", "direct")];
+const UCX_DEFAULTS: [Variable; 3] = [
+    // Without a cache UCX expects a registration for each message, and would rather copy.
+    // With this figure 1.22 changes protocol at about the same sizes as with its cache.
+    ("UCX_IB_MEM_REG_OVERHEAD", "50ns"),
+    ("UCX_IB_MEM_REG_GROWTH", "0ns"),
+    // No one version uses all of these, nor does any on a machine without a card.
+    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
+];
+/// Not "pincache", which would also turn off the caches for GPUs.
+const NO_GRDMA: Variable = ("OMPI_MCA_rcache", "^grdma");
+
 /// Changes to this process's environment. `None` unsets a variable. Making them twice changes nothing more.
 #[derive(Default)]
 pub struct Environment(pub BTreeMap<&'static str, Option<OsString>>);
@@ -33,8 +49,15 @@ impl Environment {
         it.set("ASAN_OPTIONS", joined(any_order, items("ASAN_OPTIONS", b":")));
         it.set_default("PINCACHE_PROCESS_BUDGET", "on");
         it.pass_on(options);
+        // A job script may have put a stack on pincache that this command leaves out.
+        let is_nested =
+            items("LD_PRELOAD", b" :").contains(&installation.libraries[0].clone().into());
+        let was_used = |name: &str| is_nested && !items(WITHOUT, b",").contains(&name.into());
         if options.uses(Stack::Ucx) {
-            it.route_ucx();
+            UCX_REQUIRED.iter().for_each(|(name, value)| it.set(name, value));
+            UCX_DEFAULTS.iter().for_each(|(name, value)| it.set_default(name, value));
+        } else if was_used("ucx") {
+            UCX_REQUIRED.iter().chain(&UCX_DEFAULTS).for_each(|variable| it.take_back(*variable));
         }
         // It would replace the imported monitor. "disabled" turns libfabric's cache off, which is safe.
         if options.uses(Stack::Libfabric)
@@ -46,6 +69,9 @@ impl Environment {
             && options.uses(Stack::Openmpi)
         {
             it.select_component(directory.as_os_str());
+        } else if installation.components.is_some() && was_used("openmpi") {
+            // Beside grdma the component does nothing, so its directory can stay in the path.
+            it.take_back(NO_GRDMA);
         }
         it
     }
@@ -80,18 +106,6 @@ impl Environment {
         self.0.insert(WITHOUT, (!names.is_empty()).then(|| names.join(",").into()));
     }
 
-    fn route_ucx(&mut self) {
-        self.set("UCX_RCACHE_ENABLE", "n");
-        // Older versions, such as 1.13, have a second cache in the transport.
-        self.set("UCX_IB_REG_METHODS", "direct");
-        // Without a cache UCX expects a registration for each message, and would rather copy.
-        // With this figure 1.22 changes protocol at about the same sizes as with its cache.
-        self.set_default("UCX_IB_MEM_REG_OVERHEAD", "50ns");
-        self.set_default("UCX_IB_MEM_REG_GROWTH", "0ns");
-        // No one version uses all of these, nor does any on a machine without a card.
-        self.set_default("UCX_WARN_UNUSED_ENV_VARS", "n");
-    }
-
     fn select_component(&mut self, directory: &OsStr) {
         const PATH: &str = "OMPI_MCA_mca_base_component_path";
         let mut rest = items(PATH, b":");
@@ -100,8 +114,14 @@ impl Environment {
             rest = vec!["SYSTEM_DEFAULT".into(), "USER_DEFAULT".into()];
         }
         self.set(PATH, joined([directory], rest));
-        // Not "pincache", which would also turn off the caches for GPUs.
-        self.set_default("OMPI_MCA_rcache", "^grdma");
+        self.set_default(NO_GRDMA.0, NO_GRDMA.1);
+    }
+
+    /// Unsets a variable if it has the value that we give it.
+    fn take_back(&mut self, (name, value): Variable) {
+        if given(name).is_some_and(|given| given == value) {
+            self.0.insert(name, None);
+        }
     }
 
     fn set(&mut self, name: &'static str, value: impl Into<OsString>) {

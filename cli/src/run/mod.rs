@@ -19,6 +19,9 @@ use crate::settings;
 pub use self::environment::VARIABLES;
 
 #[derive(Args)]
+#[command(
+    override_usage = "pincache run [OPTIONS] -- PROGRAM...\n       pincache run [OPTIONS] --print-env"
+)]
 pub struct Options {
     /// At exit, print a line for each layer that was reached, or why none was
     #[arg(long)]
@@ -55,14 +58,26 @@ impl Options {
 /// Returns only if it has not become the program.
 pub fn run(options: &Options, json: bool) -> Result<ExitCode> {
     ensure!(options.print_env || !json, "run takes --json only with --print-env");
-    check_settings()?;
-    let environment = Environment::new(options, &Installation::find()?);
+    let environment = environment_for(options).inspect_err(|_| {
+        if options.print_env && !json {
+            // `eval "$(...)"` has the status of what it reads, and not ours.
+            let _ = crate::print(&"false\n", false);
+        }
+    })?;
     let Some((program, arguments)) = options.command.split_first() else {
-        environment.check_printable()?;
         crate::print(&environment, json)?;
         return Ok(ExitCode::SUCCESS);
     };
     Ok(exec::become_program(program, arguments, &environment.for_this_process()))
+}
+
+fn environment_for(options: &Options) -> Result<Environment> {
+    check_settings()?;
+    let environment = Environment::new(options, &Installation::find()?);
+    if options.print_env {
+        environment.check_printable()?;
+    }
+    Ok(environment)
 }
 
 /// Inside the program a bad variable could only turn the caches off, and silently.
