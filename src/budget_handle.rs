@@ -38,9 +38,8 @@ impl ProcessBudget {
         loop {
             let latest = CURRENT.0.load(Acquire);
             // SAFETY: it is null or leaked.
-            if let Some(OwnPage(it)) =
-                unsafe { latest.as_ref() }.filter(|it| !it.0.process.is_forked())
-            {
+            let known = unsafe { latest.as_ref() };
+            if let Some(OwnPage(it)) = known.filter(|it| !it.0.process.is_forked()) {
                 return Ok(it);
             }
             let fresh = Self { process: monitor::process_check()?, parts: Mutex::default() };

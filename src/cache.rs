@@ -116,6 +116,7 @@ impl Builder {
             longest: constraints.max_registration,
             alignment: constraints.alignment,
             allows_overlaps: constraints.allows_overlaps,
+            prefaults: constraints.prefaults,
             page_size: os::page_size(),
             devices: self.devices,
         };
@@ -295,11 +296,11 @@ impl<R: Registrar> Cache<R> {
         let ticket = Ticket::new(witness.id(), witness.is_shared);
         let mut is_first = true;
         let attempt = move |ticket: &Ticket| {
+            if std::mem::take(&mut is_first) {
+                engine.prefault_alone(region, options.access, &witness);
+            }
             if ticket.is_abandoned() && !witness.is_valid() {
                 return Err((Cause::Unmapped(region).into(), None));
-            }
-            if std::mem::take(&mut is_first) && witness.is_valid() {
-                engine.prefault(region, options.access);
             }
             let hold = engine.attempt(region, &options, Some(&witness));
             // SAFETY: as in `acquire`.

@@ -16,13 +16,20 @@ pub struct Constraints {
     pub(crate) max_registration: usize,
     pub(crate) alignment: usize,
     pub(crate) allows_overlaps: bool,
+    pub(crate) prefaults: bool,
     pub(crate) thread: Option<ThreadId>,
 }
 
 impl Constraints {
     /// None at all.
     pub const fn new() -> Self {
-        Self { max_registration: usize::MAX, alignment: 1, allows_overlaps: true, thread: None }
+        Self {
+            max_registration: usize::MAX,
+            alignment: 1,
+            allows_overlaps: true,
+            prefaults: true,
+            thread: None,
+        }
     }
 
     /// The registrar is never asked for more bytes at once. A larger request fails as
@@ -42,6 +49,12 @@ impl Constraints {
     /// while [`Pieces`](crate::Pieces) takes it as one of its pieces.
     pub const fn allow_overlaps(self, on: bool) -> Self {
         Self { allows_overlaps: on, ..self }
+    }
+
+    /// With `false`, background requests and [`Pieces`](crate::Pieces) do not fault large buffers in before
+    /// they call the registrar. It is for one that pins nothing, as with on-demand paging.
+    pub const fn prefault(self, on: bool) -> Self {
+        Self { prefaults: on, ..self }
     }
 
     /// Only the thread that makes this call may call the registrar. Other threads get hits and release

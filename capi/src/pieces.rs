@@ -92,7 +92,9 @@ pub(crate) unsafe fn buffers_of<'a>(
     let buffers = unsafe { slice::from_raw_parts(start.as_ptr(), count) };
     for buffer in buffers {
         non_null(buffer.cache, "cache")?;
-        non_null(buffer.addr, "addr")?;
+        if buffer.len > 0 {
+            non_null(buffer.addr, "addr")?;
+        }
     }
     // SAFETY: the caller's promise, and none is null.
     Ok(buffers.iter().map(|buffer| (unsafe { &**buffer.cache }, region(buffer.addr, buffer.len))))

@@ -59,6 +59,12 @@ int main(void)
     pincache_pieces_release(pieces);
     CHECK_EQ(pincache_register_pieces(NULL, 1, 0, 0, NULL, &pieces), -EINVAL);
     CHECK_EQ(pincache_register_pieces(list, 2, 0, 0, NULL, NULL), -EINVAL);
+    list[0].addr = NULL;
+    CHECK_EQ(pincache_register_pieces(list, 1, 0, 0, NULL, &pieces), -EINVAL);
+    list[0].len = 0;
+    CHECK_OK(pincache_register_pieces(list, 1, 0, 0, NULL, &pieces));
+    CHECK_EQ(pincache_pieces_count(pieces), 0);
+    pincache_pieces_release(pieces);
     list[1].cache = NULL;
     CHECK_EQ(pincache_register_pieces(list, 2, 0, 0, NULL, &pieces), -EINVAL);
     CHECK(!pincache_pieces_count(NULL) && !pincache_pieces_get(NULL, 0));

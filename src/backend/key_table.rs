@@ -39,7 +39,7 @@ pub use self::layout::Addressing;
 use self::layout::Layout;
 use self::map::Map;
 use crate::store::weak::WeakEntry;
-use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
+use crate::{Access, Constraints, Memory, Region, RegisterError, Registrar, Request};
 
 /// A table of keys. Clones share it, so one can go to a cache and another to a progress thread.
 ///
@@ -156,6 +156,10 @@ impl Registrar for KeyTable {
     /// Never waits: the cache calls this only once no [`Grant`] of the key is left.
     fn deregister(&self, key: Key) -> io::Result<()> {
         self.remove(key).map(drop)
+    }
+
+    fn constraints(&self) -> Constraints {
+        Constraints::new().prefault(false)
     }
 }
 

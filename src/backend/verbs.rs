@@ -16,7 +16,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::DmaBufExporter;
 use super::explained::explained;
-use crate::{Access, Memory, Region, RegisterError, Registrar, Request};
+use crate::{Access, Constraints, Memory, Region, RegisterError, Registrar, Request};
 
 const IBV_ACCESS_MW_BIND: c_uint = 1 << 4;
 const IBV_ACCESS_ON_DEMAND: c_uint = 1 << 6;
@@ -227,6 +227,10 @@ impl Registrar for Verbs {
             -1 => Err(io::Error::last_os_error()),
             errno => Err(io::Error::from_raw_os_error(errno.abs())),
         }
+    }
+
+    fn constraints(&self) -> Constraints {
+        Constraints::new().prefault(!self.on_demand_paging)
     }
 }
 

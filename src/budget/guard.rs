@@ -361,8 +361,6 @@ impl<'a> BudgetGuard<'a> {
     /// Closes a store, drains, and takes it out of the budget: now, or with its last held entry.
     pub(crate) fn leave(mut self, store: &Store) {
         self.state().close(store);
-        // Before the wait, so that it covers any that another thread takes.
-        self.state().resume_for_closing(store);
         self.drain();
         while self.state().resume_for_closing(store) {
             self.drain();

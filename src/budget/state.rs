@@ -25,6 +25,8 @@ pub(super) struct Member {
     phase: Phase,
     /// Condemned by a thread that was not to call the registrar. They are collected like its garbage.
     postponed: Batch,
+    /// Something has been postponed since the closing thread last looked. Another thread may have taken it.
+    has_postponed: bool,
     leaked: Amount,
     _subscription: Option<Subscription>,
 }
@@ -91,6 +93,7 @@ impl BudgetState {
             writer: Writer::new(store.clone()),
             phase: Phase::Open,
             postponed: Batch::default(),
+            has_postponed: false,
             leaked: Amount::default(),
             _subscription: store.watch.subscribe(store.clone()),
         }));
@@ -144,6 +147,7 @@ impl BudgetState {
                         None => store.doorbell.ring_for_dead(condemned.entry().registered().len()),
                     }
                     member.postponed.push(condemned);
+                    member.has_postponed = true;
                     self.postponements += 1;
                     self.registry.vacancies += 1;
                 }
@@ -153,10 +157,11 @@ impl BudgetState {
         taken
     }
 
-    /// Lists what has been postponed for the thread that closes `store`, and tells whether there was any.
+    /// Lists what has been postponed for the thread that closes `store`, and tells whether it must wait again.
     pub(super) fn resume_for_closing(&mut self, store: &Store) -> bool {
         member_mut(&mut self.members, store).is_some_and(|member| {
-            iter::from_fn(|| member.postponed.pop()).map(|it| self.registry.list(it)).count() > 0
+            iter::from_fn(|| member.postponed.pop()).for_each(|it| self.registry.list(it));
+            std::mem::take(&mut member.has_postponed)
         })
     }
 

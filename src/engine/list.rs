@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Engine;
-use super::prefault::{LARGE, prefault};
+use super::prefault::LARGE;
 use super::waiting::{RoomWait, Witness};
+use crate::budget::Amount;
 use crate::entry::thread_id;
 use crate::error::{Cause, Shortage};
 use crate::os::cancel::NoCancel;
@@ -186,12 +187,11 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
             return;
         }
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
-        let kept = self.missing().filter(|part| !part.is_freed());
-        prefault(
-            kept.map(|part| (part.engine.borrow(), part.region)),
-            self.options.access,
-            threads,
-        );
+        let mut total = Amount::default();
+        for Part { engine, region, witness, .. } in self.missing() {
+            let wanted = (*region, self.options.access);
+            engine.borrow().prefault(wanted, witness.as_deref(), threads, &mut total);
+        }
 
         let options = self.options;
         let parts = self.parts.iter_mut().filter(|part| {

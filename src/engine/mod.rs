@@ -50,6 +50,7 @@ pub(crate) struct Policy {
     pub(crate) longest: usize,
     pub(crate) alignment: usize,
     pub(crate) allows_overlaps: bool,
+    pub(crate) prefaults: bool,
     pub(crate) page_size: usize,
     pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
 }

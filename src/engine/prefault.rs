@@ -3,46 +3,56 @@
 //! A pin that has to fault its pages in keeps the kernel's `mmap_lock` all along, and any thread that grows
 //! its heap waits for that. In chunks the lock comes free often, and threads can share the work.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::Engine;
+use super::waiting::Witness;
 use crate::budget::Amount;
 use crate::os::{self, parallel};
-use crate::sync::try_collect;
 use crate::{Access, Region};
 
 /// Less than this is touched or pinned in about the time that threads take to start.
 pub(super) const LARGE: usize = 4 << 20;
 const CHUNK: usize = os::HUGE_PAGE;
 
-/// It touches no more than may stay pinned: the registrar may refuse the pages, or pin nothing.
-pub(super) fn prefault<'a>(
-    ranges: impl Iterator<Item = (&'a Engine, Region)>,
-    access: Access,
-    threads: usize,
-) {
-    let mut total = Amount::default();
-    let affordable = ranges
-        .filter(|(engine, region)| region.len() >= LARGE && engine.is_on_host(*region))
-        .take_while(|(engine, region)| {
-            total.cacheable_bytes += region.len();
-            total.fits(Amount::default(), engine.budget.limits.soft)
-        });
-    let chunks_of = |(_, region): (&Engine, Region)| {
-        let starts = (region.addr()..region.end()).step_by(CHUNK);
-        starts.map(move |start| Region::new(start, CHUNK).intersection(region))
-    };
-    let chunks = try_collect(affordable.flat_map(chunks_of)).unwrap_or_default();
-    let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
-        .iter()
-        .any(|right| access.contains(*right));
-    let populate = if writes { os::populate } else { os::populate_for_reading };
-    if !chunks.is_empty() {
-        parallel::for_each(chunks.len(), threads, |index| populate(chunks[index]));
-    }
-}
-
 impl Engine {
+    /// Does nothing unless `region` fits the limits beside the `total` of its request so far, which it adds to.
+    ///
+    /// It stops at a hole, and when `witness` hears of a free, since what follows may be somebody else's memory.
+    pub(super) fn prefault(
+        &self,
+        (region, access): (Region, Access),
+        witness: Option<&Witness>,
+        threads: usize,
+        total: &mut Amount,
+    ) {
+        let is_on_host = || witness.is_none_or(|it| it.was_on_host) && self.is_on_host(region);
+        if !self.policy.prefaults || region.len() < LARGE || !is_on_host() {
+            return;
+        }
+        total.cacheable_bytes = total.cacheable_bytes.saturating_add(region.len());
+        let Some(pages) = region.whole_pages(self.policy.page_size) else { return };
+        if !total.fits(Amount::default(), self.budget.limits.soft) || os::has_hole(pages) {
+            return;
+        }
+        let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
+            .iter()
+            .any(|right| access.contains(*right));
+        let populate = if writes { os::populate } else { os::populate_for_reading };
+        let has_stopped = AtomicBool::new(false);
+        parallel::for_each(pages.len().div_ceil(CHUNK), threads, |index| {
+            let chunk = Region::new(pages.addr() + index * CHUNK, CHUNK).intersection(pages);
+            if has_stopped.load(Relaxed)
+                || !witness.is_none_or(Witness::is_valid)
+                || !populate(chunk)
+            {
+                has_stopped.store(true, Relaxed);
+            }
+        });
+    }
+
     /// For a background request, on its worker.
-    pub(crate) fn prefault(&self, region: Region, access: Access) {
-        prefault([(self, region)].into_iter(), access, 1);
+    pub(crate) fn prefault_alone(&self, region: Region, access: Access, witness: &Witness) {
+        self.prefault((region, access), Some(witness), 1, &mut Amount::default());
     }
 }

@@ -36,14 +36,14 @@ pub(crate) fn prefer_huge_pages(region: Region) {
     advise(region, libc::MADV_HUGEPAGE);
 }
 
-/// Only a wish: kernels before 5.14 refuse.
-pub(crate) fn populate(region: Region) {
-    advise(region, libc::MADV_POPULATE_WRITE);
+/// False if it could not, as on every kernel before 5.14.
+pub(crate) fn populate(region: Region) -> bool {
+    advise(region, libc::MADV_POPULATE_WRITE)
 }
 
 /// As [`populate`], for memory that may be read-only, or whose pages must stay clean.
-pub(crate) fn populate_for_reading(region: Region) {
-    advise(region, libc::MADV_POPULATE_READ);
+pub(crate) fn populate_for_reading(region: Region) -> bool {
+    advise(region, libc::MADV_POPULATE_READ)
 }
 
 /// False if `region` has a hole or, from Linux 5.14 on, a page that cannot be read.

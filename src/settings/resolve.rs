@@ -102,6 +102,7 @@ impl Settings {
         Ok(if binds { stated.single_thread() } else { stated }
             .max_registration(max_registration)
             .alignment(stated.alignment.max(self.alignment()))
+            .prefault(stated.prefaults && self.prefault())
             .allow_overlaps(stated.allows_overlaps && self.allow_overlaps()))
     }
 

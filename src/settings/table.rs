@@ -82,6 +82,10 @@ settings! {
     allow_overlaps(on: bool) in Cache, SWITCH, "on",
         "Let registrations overlap. When off, one that is in the way is deregistered first, or fails the request while it is held.";
 
+    /// See [`Constraints::prefault`](crate::Constraints::prefault).
+    prefault(on: bool) in Cache, SWITCH, "on",
+        "Have lists and background requests fault large buffers in first. Turn it off for a registrar that pins nothing.";
+
     /// See [`Constraints::single_thread`](crate::Constraints::single_thread).
     single_thread(on: bool) in Cache, SWITCH, "off",
         "Call the registrar only on the thread that creates the cache.";

@@ -293,14 +293,28 @@ fn prefetches_of_one_page_are_repeats_only_if_they_ask_for_the_same() {
 /// A pin that faulted them in would keep every other thread from growing its heap until it was done.
 #[test]
 fn a_large_buffer_is_faulted_in_before_the_registrar_is_called() {
-    let count = (16 << 20) / page_size();
-    let memory = Arc::new(Mapping::new(count));
-    let seen = memory.clone();
-    let backend = Backend::counting().on_register(move |_| {
-        assert_eq!(seen.resident_pages(), count);
-        Ok(())
+    for prefaults in [true, false] {
+        let count = (16 << 20) / page_size();
+        let memory = Arc::new(Mapping::new(count));
+        let seen = memory.clone();
+        let backend = Backend::counting().on_register(move |_| {
+            assert_eq!(seen.resident_pages(), usize::from(prefaults) * count);
+            Ok(())
+        });
+        let cache = unlimited().prefault(prefaults).build(backend).unwrap();
+        drop(cache.begin(memory.all(), WRITABLE).wait().unwrap());
+    }
+}
+
+const WRITABLE: pincache::Options = pincache::Options::new(pincache::Access::LOCAL_WRITE);
+
+#[test]
+fn nothing_is_faulted_in_for_a_length_that_reaches_past_a_hole() {
+    isolated(|| {
+        let (cache, memory) = (counting(unlimited()), Mapping::new((16 << 20) / page_size()));
+        memory.unmap(memory.span(1, 1));
+        drop(cache.begin(memory.all(), WRITABLE).wait());
+        memory.map_over(memory.span(1, 1));
+        assert_eq!(memory.resident_pages(), 0);
     });
-    let cache = unlimited().build(backend).unwrap();
-    let write = pincache::Options::new(pincache::Access::LOCAL_WRITE);
-    drop(cache.begin(memory.all(), write).wait().unwrap());
 }

@@ -87,7 +87,7 @@ fn a_bad_buffer_fails_the_list_before_anything_is_registered() {
     for request in WAYS {
         let (cache, memory) = (counting(unlimited()), Mapping::new(1));
         let buffers = [(&cache, memory.all()), (&cache, Region::new(usize::MAX - 1, 2))];
-        expect_error(request(&buffers, READ), ErrorKind::InvalidRequest, &["zero"]);
+        expect_error(request(&buffers, READ), ErrorKind::InvalidRequest, &["wraps"]);
         assert_eq!(cache.ledger().calls(), 0);
     }
 }

@@ -153,3 +153,28 @@ fn a_miss_does_not_empty_a_single_threaded_cache_for_room_that_it_will_not_get()
     elsewhere(|| free.use_once(memory.buffer(100)));
     assert!((1..10).contains(&bound.collect()));
 }
+
+#[test]
+fn a_cache_ends_only_after_what_a_sibling_has_taken_over_from_it() {
+    let (gates, memory) = ([Gate::closed(), Gate::closed()], Mapping::for_buffers(3));
+    let stalling = |gate| Backend::counting().stalling_deregister(gate);
+    let sibling = unlimited().hard_max_regions(2).build(stalling(&gates[0])).unwrap();
+    let cache = quiet().budget(&sibling.budget()).build(stalling(&gates[1])).unwrap();
+    let (held, ledger) = (cache.hold(memory.buffer(0)), cache.ledger());
+    thread::scope(|scope| {
+        // It keeps the closing thread waiting.
+        scope.spawn(|| drop(sibling.hold_as(memory.buffer(1), Mode::Bypass)));
+        gates[0].await_arrivals(1);
+        let closer = scope.spawn(|| {
+            drop(cache);
+            ledger.live_count()
+        });
+        eventually("it is closing", || !held.is_cached());
+        held.release_later();
+        scope.spawn(|| sibling.use_once(memory.buffer(2)));
+        gates[1].await_arrivals(1);
+        gates[0].open();
+        gates[1].open_after_a_pause();
+        assert_eq!(closer.join().unwrap(), 0);
+    });
+}
