@@ -244,8 +244,8 @@ pub unsafe extern "C" fn pincache_pending_take_pieces(
 /// Since 0.2.0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_pending_free(pending: *mut pincache_pending_t) {
-    // SAFETY: by the header's rules it came from `hand_over` and is freed once.
     or_else((), || {
+        // SAFETY: by the header's rules it came from `hand_over` and is freed once.
         (!pending.is_null()).then(|| discard(unsafe { Box::from_raw(pending) }.request))
     });
 }

@@ -30,7 +30,8 @@ pub fn check_huge(model: impl Fn() + Send + Sync + 'static) {
     explore(1, model);
 }
 
-fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+/// Explores every schedule with up to this many preemptions.
+pub fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut explorer = loom::model::Builder::new();
     // `LOOM_MAX_PREEMPTIONS` overrides it.
     explorer.preemption_bound.get_or_insert(preemptions);

@@ -168,7 +168,7 @@ fn a_request_for_the_page_that_wakes_the_reader_does_not_keep_it_from_ending() {
         let is_read_only = |line: &&str| line.contains(" r--p ") && line.trim_end().ends_with(" 0");
         let starts = maps.lines().filter(is_read_only).map(|line| line.split('-').next().unwrap());
         let page_at = |start| Region::new(usize::from_str_radix(start, 16).unwrap(), 1);
-        assert!(starts.map(|start| cache.use_once(page_at(start))).count() > 0);
+        assert!(starts.inspect(|start| _ = cache.use_once(page_at(*start))).count() > 0);
         cache.finish();
     });
 }

@@ -1,26 +1,26 @@
 //! A hit against whatever takes its entry away.
 
 use pincache::{Access, Mode, model};
-use pincache_loom_tests::{World, check, check_huge, check_large, region};
+use pincache_loom_tests::{World, check, check_huge, check_large, explore, region};
 
 /// Races a hit on page 0 with `rival`, once for each way in which a hit takes its hold.
-fn race_each_kind_of_hit(world: fn() -> World, rival: fn(&World)) {
+fn race_each_kind_of_hit(preemptions: usize, world: fn() -> World, rival: fn(&World)) {
     // In a slot, on the fast path.
-    check(move || {
+    explore(preemptions, move || {
         let world = world();
         world.warm(0..1);
         world.race(|world| world.touch(0..1), rival);
         world.finish(0..1);
     });
     // In a slot, by a thread that the entry has yet to hear of.
-    check(move || {
+    explore(preemptions, move || {
         let world = world();
         world.touch(0..1);
         world.race(rival, |world| world.touch(0..1));
         world.finish(0..1);
     });
     // By reference, because the thread's slot is taken.
-    check(move || {
+    explore(preemptions, move || {
         let world = world();
         world.warm(0..1);
         world.warm(2..3);
@@ -33,12 +33,13 @@ fn race_each_kind_of_hit(world: fn() -> World, rival: fn(&World)) {
 
 #[test]
 fn a_hit_neither_waits_for_an_evictor_nor_loses_its_entry_to_it() {
-    race_each_kind_of_hit(World::plain, |world| _ = world.cache.evict_one());
+    race_each_kind_of_hit(3, World::plain, |world| _ = world.cache.evict_one());
 }
 
 #[test]
 fn a_miss_that_needs_room_never_deregisters_what_a_hit_has_just_taken() {
     race_each_kind_of_hit(
+        3,
         || World::with(|cache| cache.max_regions(2)),
         |world| {
             let _first = world.hold(4..5);
@@ -49,7 +50,7 @@ fn a_miss_that_needs_room_never_deregisters_what_a_hit_has_just_taken() {
 
 #[test]
 fn an_entry_that_a_hit_has_just_taken_is_not_collected() {
-    race_each_kind_of_hit(World::plain, |world| {
+    race_each_kind_of_hit(3, World::plain, |world| {
         world.replace(0..1);
         world.cache.collect();
     });
@@ -57,12 +58,12 @@ fn an_entry_that_a_hit_has_just_taken_is_not_collected() {
 
 #[test]
 fn a_hit_never_erases_an_invalidation() {
-    race_each_kind_of_hit(World::plain, |world| world.replace(0..1));
+    race_each_kind_of_hit(3, World::plain, |world| world.replace(0..1));
 }
 
 #[test]
 fn a_hit_notices_that_its_entry_was_recycled_for_another_range() {
-    race_each_kind_of_hit(World::plain, |world| {
+    race_each_kind_of_hit(2, World::plain, |world| {
         world.cache.evict_one();
         world.touch(4..5);
     });

@@ -187,7 +187,7 @@ fn alignment_does_not_serve_pages_that_are_about_to_be_discarded() {
 
 #[test]
 fn alignment_does_not_serve_pages_that_a_hook_is_discarding() {
-    check(|| {
+    check_large(|| {
         let world = World::on_with(Rung::Hooks, |cache| cache.alignment(region(0..2).len()));
         let discard = |world: &World| {
             let _inside = world.observer().enter_hook();
