@@ -297,7 +297,7 @@ impl<R: Registrar> Cache<R> {
         let mut is_first = true;
         let attempt = move |ticket: &Ticket| {
             if std::mem::take(&mut is_first) {
-                engine.prefault_alone(region, options.access, &witness);
+                engine.prefault(region, options.access, &witness);
             }
             if ticket.is_abandoned() && !witness.is_valid() {
                 return Err((Cause::Unmapped(region).into(), None));

@@ -361,6 +361,8 @@ impl<'a> BudgetGuard<'a> {
     /// Closes a store, drains, and takes it out of the budget: now, or with its last held entry.
     pub(crate) fn leave(mut self, store: &Store) {
         self.state().close(store);
+        // They go in the first batch, which is all that a second closer waits for.
+        self.state().resume_for_closing(store);
         self.drain();
         while self.state().resume_for_closing(store) {
             self.drain();

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Engine;
-use super::prefault::LARGE;
+use super::prefault::{LARGE, prefault};
 use super::waiting::{RoomWait, Witness};
-use crate::budget::Amount;
 use crate::entry::thread_id;
 use crate::error::{Cause, Shortage};
 use crate::os::cancel::NoCancel;
@@ -187,11 +186,9 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
             return;
         }
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
-        let mut total = Amount::default();
-        for Part { engine, region, witness, .. } in self.missing() {
-            let wanted = (*region, self.options.access);
-            engine.borrow().prefault(wanted, witness.as_deref(), threads, &mut total);
-        }
+        let ranges =
+            self.missing().map(|part| (part.engine.borrow(), part.region, part.witness.as_deref()));
+        prefault(ranges, self.options.access, threads);
 
         let options = self.options;
         let parts = self.parts.iter_mut().filter(|part| {

@@ -9,50 +9,61 @@ use super::Engine;
 use super::waiting::Witness;
 use crate::budget::Amount;
 use crate::os::{self, parallel};
+use crate::sync::try_collect;
 use crate::{Access, Region};
 
 /// Less than this is touched or pinned in about the time that threads take to start.
 pub(super) const LARGE: usize = 4 << 20;
 const CHUNK: usize = os::HUGE_PAGE;
 
-impl Engine {
-    /// Does nothing unless `region` fits the limits beside the `total` of its request so far, which it adds to.
-    ///
-    /// It stops at a hole, and when `witness` hears of a free, since what follows may be somebody else's memory.
-    pub(super) fn prefault(
-        &self,
-        (region, access): (Region, Access),
-        witness: Option<&Witness>,
-        threads: usize,
-        total: &mut Amount,
-    ) {
-        let is_on_host = || witness.is_none_or(|it| it.was_on_host) && self.is_on_host(region);
-        if !self.policy.prefaults || region.len() < LARGE || !is_on_host() {
-            return;
-        }
-        total.cacheable_bytes = total.cacheable_bytes.saturating_add(region.len());
-        let Some(pages) = region.whole_pages(self.policy.page_size) else { return };
-        if !total.fits(Amount::default(), self.budget.limits.soft) || os::has_hole(pages) {
-            return;
-        }
-        let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
-            .iter()
-            .any(|right| access.contains(*right));
-        let populate = if writes { os::populate } else { os::populate_for_reading };
-        let has_stopped = AtomicBool::new(false);
-        parallel::for_each(pages.len().div_ceil(CHUNK), threads, |index| {
-            let chunk = Region::new(pages.addr() + index * CHUNK, CHUNK).intersection(pages);
-            if has_stopped.load(Relaxed)
-                || !witness.is_none_or(Witness::is_valid)
-                || !populate(chunk)
-            {
-                has_stopped.store(true, Relaxed);
-            }
-        });
-    }
+/// A range of a request, with its cache and, if it was queued, its witness.
+type Range<'a> = (&'a Engine, Region, Option<&'a Witness>);
 
+/// Touches no more of one request than may stay pinned, since the registrar may yet refuse it.
+///
+/// What follows a hole or a free may be somebody else's memory, so it stops there. That is only a courtesy: the
+/// pages are not watched yet, and nothing but a hook tells of a free.
+pub(super) fn prefault<'a>(
+    ranges: impl Iterator<Item = Range<'a>>,
+    access: Access,
+    threads: usize,
+) {
+    let (mut total, mut chunks) = (Amount::default(), 0);
+    let is_wanted = |(engine, region, witness): &Range<'_>| {
+        engine.policy.prefaults
+            && region.len() >= LARGE
+            && witness.is_none_or(|it| it.was_on_host)
+            && engine.is_on_host(*region)
+    };
+    // Each comes with the number of its first chunk.
+    let ranges = ranges.filter(is_wanted).map_while(|(engine, region, witness)| {
+        let (pages, first) = (region.whole_pages(engine.policy.page_size)?, chunks);
+        total.cacheable_bytes = total.cacheable_bytes.saturating_add(pages.len());
+        if !total.fits(Amount::default(), engine.budget.limits.soft) || os::has_hole(pages) {
+            return None;
+        }
+        chunks += pages.len().div_ceil(CHUNK);
+        Some((first, pages, witness))
+    });
+    let Some(ranges) = try_collect(ranges).filter(|ranges| !ranges.is_empty()) else { return };
+
+    let writes = [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]
+        .iter()
+        .any(|right| access.contains(*right));
+    let populate = if writes { os::populate } else { os::populate_for_reading };
+    let has_stopped = AtomicBool::new(false);
+    parallel::for_each(chunks, threads, |index| {
+        let (first, pages, witness) = ranges[ranges.partition_point(|it| it.0 <= index) - 1];
+        let chunk = Region::new(pages.addr() + (index - first) * CHUNK, CHUNK).intersection(pages);
+        if has_stopped.load(Relaxed) || !witness.is_none_or(Witness::is_valid) || !populate(chunk) {
+            has_stopped.store(true, Relaxed);
+        }
+    });
+}
+
+impl Engine {
     /// For a background request, on its worker.
-    pub(crate) fn prefault_alone(&self, region: Region, access: Access, witness: &Witness) {
-        self.prefault((region, access), Some(witness), 1, &mut Amount::default());
+    pub(crate) fn prefault(&self, region: Region, access: Access, witness: &Witness) {
+        prefault([(self, region, Some(witness))].into_iter(), access, 1);
     }
 }

@@ -18,7 +18,6 @@ use std::fs;
 
 use linux_raw_sys::general::CAP_IPC_LOCK;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use nix::unistd::{SysconfVar, sysconf};
 
 use crate::Region;
 
@@ -82,11 +81,13 @@ fn advise(region: Region, advice: i32) -> bool {
     })
 }
 
+/// Async-signal-safe: libc only reads a variable. The wrapper in `nix` would clear `errno`.
 pub(crate) fn page_size() -> usize {
     if cfg!(pincache_loom) {
         return 4096;
     }
-    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
+    // SAFETY: it has no preconditions.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
 }
 
 /// `RLIMIT_MEMLOCK` in bytes, unless it is unlimited.

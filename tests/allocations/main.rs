@@ -27,19 +27,21 @@ fn count_call() {
     CALLS_BY_THIS_THREAD.set(CALLS_BY_THIS_THREAD.get() + 1);
 }
 
-// SAFETY: each block is a new mapping, whose alignment to a page suffices or is refused.
+// SAFETY: each block is an aligned part of a new mapping.
 unsafe impl GlobalAlloc for MappingPerAllocation {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count_call();
-        if layout.align() > page_size() {
-            return std::ptr::null_mut();
-        }
-        let (protection, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // What is left of this stays mapped, and is never touched.
+        let slack = layout.align().saturating_sub(page_size());
+        let (len, protection, flags) = (
+            layout.size() + slack,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+        );
         // SAFETY: this only makes new memory.
-        match unsafe { libc::mmap(std::ptr::null_mut(), layout.size(), protection, flags, -1, 0) } {
+        match unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) } {
             libc::MAP_FAILED => std::ptr::null_mut(),
-            block => block.cast(),
+            block => block.map_addr(|addr| addr.next_multiple_of(layout.align())).cast(),
         }
     }
 

@@ -314,6 +314,8 @@ fn nothing_is_faulted_in_for_a_length_that_reaches_past_a_hole() {
         let (cache, memory) = (counting(unlimited()), Mapping::new((16 << 20) / page_size()));
         memory.unmap(memory.span(1, 1));
         drop(cache.begin(memory.all(), WRITABLE).wait());
+        let cutting = counting(unlimited().max_registration(4 << 20));
+        drop(pincache::Pieces::acquire([(&cutting, memory.all())], WRITABLE));
         memory.map_over(memory.span(1, 1));
         assert_eq!(memory.resident_pages(), 0);
     });

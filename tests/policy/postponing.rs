@@ -1,5 +1,6 @@
 //! Deregistrations that the thread at hand must not make: `release_later`, and single-threaded registrars.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use pincache::{Constraints, ErrorKind, Mode};
@@ -176,5 +177,26 @@ fn a_cache_ends_only_after_what_a_sibling_has_taken_over_from_it() {
         gates[0].open();
         gates[1].open_after_a_pause();
         assert_eq!(closer.join().unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_second_closer_waits_for_what_was_postponed_too() {
+    let (gates, memory) = ([Gate::closed(), Gate::closed()], Mapping::for_buffers(2));
+    let (in_turn, calls) = (gates.clone(), AtomicUsize::new(0));
+    let backend = Backend::counting().on_deregister(move || {
+        in_turn[calls.fetch_add(1, SeqCst)].pass();
+        Ok(())
+    });
+    let cache = unlimited().build(backend).unwrap();
+    cache.use_once(memory.buffer(0));
+    cache.hold_as(memory.buffer(1), Mode::Bypass).release_later();
+    let close = || cache.close().map(|()| cache.ledger().live_count()).unwrap();
+    thread::scope(|scope| {
+        let first = scope.spawn(close);
+        gates[0].await_arrivals(1);
+        let second = scope.spawn(close);
+        gates.iter().for_each(|gate| gate.open_after_a_pause());
+        assert_eq!([first.join().unwrap(), second.join().unwrap()], [0, 0]);
     });
 }
