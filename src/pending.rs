@@ -124,6 +124,11 @@ impl<T> Pending<T> {
         Ok(Self { state: State::Begun(task), discard })
     }
 
+    /// Whether the request was left to a worker, however quick that has been. If not, it was a hit or was refused.
+    pub fn is_background(&self) -> bool {
+        matches!(self.state, State::Begun(_))
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_ready(&self) -> bool {
         self.is_ready_within(Duration::ZERO)

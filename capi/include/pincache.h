@@ -438,8 +438,7 @@ void pincache_pieces_release_later(pincache_pieces_t *pieces);
 // Like pincache_register_with(), but never runs the register or deregister callback, nor waits for one.
 //
 // A hit gives 0 and `*reg`. A miss is left to a thread of the cache's own, and gives -EINPROGRESS and
-// `*pending`, unless that thread is so quick that the result or error is there already.
-// To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
+// `*pending`. To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
 int pincache_begin(pincache_t *cache,
                    void *addr,
                    size_t len,

@@ -72,7 +72,7 @@ unsafe fn hand_over<T, C>(
         return Err(Failure::new(libc::EINVAL, "to prefetch, make both outputs null pointers"));
     }
     let begun = allocating(begin)?;
-    if !begun.is_ready() {
+    if begun.is_background() {
         if let Some(out) = NonNull::new(pending) {
             let boxed = || {
                 Box::new(pincache_pending { notifier: None, request: wrap(Progress::Begun(begun)) })
@@ -103,8 +103,7 @@ fn discard(request: Request) {
 /// Like pincache_register_with(), but never runs the register or deregister callback, nor waits for one.
 ///
 /// A hit gives 0 and `*reg`. A miss is left to a thread of the cache's own, and gives -EINPROGRESS and
-/// `*pending`, unless that thread is so quick that the result or error is there already.
-/// To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
+/// `*pending`. To prefetch, pass NULL for both. With single_thread=on a miss gives -EINVAL. Since 0.2.0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_begin(
     cache: *mut pincache_t,

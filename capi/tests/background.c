@@ -112,6 +112,16 @@ static void room_and_a_revocation_can_be_waited_for(char *memory, int fd)
     pincache_release_later(backend.cache, regs[2]);
 }
 
+/* The worker often ends before the call does. */
+static void a_quick_miss_is_still_no_hit(char *memory)
+{
+    for (int round = 0; round < 2000; round++) {
+        pincache_reg_t *reg;
+        CHECK_OK(pincache_pending_take(begin_miss(memory, PINCACHE_FLAG_BYPASS), &reg));
+        pincache_release_later(backend.cache, reg);
+    }
+}
+
 int main(void)
 {
     char *memory = map_pages(8);
@@ -125,6 +135,7 @@ int main(void)
     a_miss_signals_its_descriptor_and_then_hits(memory, fd);
     a_request_that_is_given_up_is_a_silent_prefetch(memory + PAGE, fd);
     room_and_a_revocation_can_be_waited_for(memory + 4 * PAGE, fd);
+    a_quick_miss_is_still_no_hit(memory);
     progress_thread = 0;
     finish(&backend);
     return 0;
