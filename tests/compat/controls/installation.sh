@@ -61,7 +61,7 @@ caught "a constant" c_header 'PINCACHE_FLAG_BYPASS changed' header 's/(define PI
 caught "a constant of 0 that is gone" c_header 'PINCACHE_MEMORY_HOST changed' \
     header 's/#define PINCACHE_MEMORY_HOST 0//'
 caught "a parameter's type" c_header 'conflicting types for .pincache_revocation_wait' \
-    header 's/int timeout_ms/long timeout_ms/'
+    header 's/(pincache_revocation_wait[(][^)]*)int timeout_ms/\1long timeout_ms/'
 caught "a callback's type" c_header 'pincache_entry_fn' header 's/void (\(\*pincache_entry_fn)/int \1/'
 caught "a declaration that is gone" c_header 'undeclared' header 's/\nsize_t pincache_flush[^;]*;//'
 allowed "new fields at the end, a constant and a function" c_header grow_the_header
