@@ -125,6 +125,7 @@ impl<T> Pending<T> {
     }
 
     /// Whether the request was left to a worker, however quick that has been. If not, it was a hit or was refused.
+    /// Ask before it has completed as a future.
     pub fn is_background(&self) -> bool {
         matches!(self.state, State::Begun(_))
     }
