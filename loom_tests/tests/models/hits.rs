@@ -1,6 +1,6 @@
 //! A hit against whatever takes its entry away.
 
-use pincache::{Access, Mode, model};
+use pincache::{Access, Options, model};
 use pincache_loom_tests::{World, check, check_huge, check_large, explore, region};
 
 /// Races a hit on page 0 with `rival`, once for each way in which a hit takes its hold.
@@ -72,36 +72,65 @@ fn a_hit_notices_that_its_entry_was_recycled_for_another_range() {
 /// In the models the generation is one bit, so two recyclings bring it round.
 #[test]
 fn a_hit_notices_that_its_entry_was_recycled_although_the_generation_has_wrapped() {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Path {
+        /// The thread's first lookup.
+        General,
+        /// A request by a thread that has a record, but has yet to hit this entry.
+        Search,
+        Fast,
+    }
+    const WRITE: Access = Access::LOCAL_WRITE;
+    fn touch(world: &World, page: usize, access: Access) {
+        let got = world.cache.acquire(region(page..page + 1), Options::new(access)).unwrap();
+        assert_eq!(got.region(), region(page..page + 1), "another range");
+        assert!(got.access().contains(access), "too few rights");
+    }
     fn find(world: &World) {
-        if let Some(found) = world.cache.find(region(0..1), Access::LOCAL_WRITE) {
+        if let Some(found) = world.cache.find(region(0..1), WRITE) {
             assert_eq!(found.region(), region(0..1), "another range");
-            assert!(found.access().contains(Access::LOCAL_WRITE), "too few rights");
+            assert!(found.access().contains(WRITE), "too few rights");
         }
     }
-    // A thread's first lookup takes the general path, and later ones the fast path.
-    for fast in [false, true] {
-        for (page, access) in [(0, Access::LOCAL_READ), (4, Access::LOCAL_WRITE)] {
-            check_huge(move || {
-                let world = World::plain();
-                let touch = |world: &World, page: usize, access| {
-                    // SAFETY: no remote right is granted.
-                    let got = unsafe {
-                        world.cache.register_raw(region(page..page + 1), access, Mode::Cached)
-                    };
-                    drop(got.unwrap());
-                };
-                // It keeps the tree's nodes in place, which spares many runs.
-                let _neighbour = world.hold(1..2);
-                touch(&world, 0, Access::LOCAL_WRITE);
-                fast.then(|| find(&world));
-                world.race(find, move |world| {
-                    for _ in 0..2 {
-                        world.cache.evict_one();
-                        touch(world, page, access);
-                    }
-                });
+    let (fewer_rights, other_range) = ((0, Access::LOCAL_READ), (4, WRITE));
+    for (path, (page, access)) in [
+        (Path::General, fewer_rights),
+        (Path::General, other_range),
+        (Path::Search, other_range),
+        (Path::Fast, fewer_rights),
+        (Path::Fast, other_range),
+    ] {
+        check_huge(move || {
+            let world = World::plain();
+            // It keeps the tree's nodes in place, which spares many runs.
+            let neighbour = world.hold(1..2);
+            touch(&world, 0, WRITE);
+            match path {
+                Path::General => {}
+                Path::Search => assert!(world.finds(1..2)),
+                Path::Fast => {
+                    find(&world);
+                    // Takes the id in between, so that the rival is in this thread's group.
+                    world.spawn(|world| assert!(world.finds(1..2))).join().unwrap();
+                }
+            }
+            let look = |world: &World| match path {
+                Path::Search => touch(world, 0, WRITE),
+                Path::General | Path::Fast => find(world),
+            };
+            world.race(look, move |world| {
+                for _ in 0..2 {
+                    world.cache.evict_one();
+                    touch(world, page, access);
+                }
+                // A fast hit insists on the very state that it saw, and so on its group's bit.
+                if path == Path::Fast {
+                    world.cache.find(region(page..page + 1), access);
+                }
             });
-        }
+            drop(neighbour);
+            world.cache.close().expect("no hold is left behind");
+        });
     }
 }
 
