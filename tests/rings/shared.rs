@@ -115,6 +115,10 @@ fn busy_rings_keep_to_the_hard_limit_and_never_send_stale_bytes() {
                 let (mut own, mut random) =
                     (Own::new(&rings), fastrand::Rng::with_seed(thread as u64));
                 let buffers = [(); 3].map(|()| memory(BUFFER));
+                // Held, so that even in a short run a remap finds an entry that no eviction has taken first.
+                let held = own.hold(buffers[0].all());
+                remap(buffers[0].all());
+                drop(held);
                 for round in 0..scaled(500) {
                     let (buffer, stamp) =
                         (buffers[random.usize(..3)].all(), (round * 4 + thread) as u64);
