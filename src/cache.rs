@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::Write;
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::path::Path;
 use std::slice;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -12,13 +13,16 @@ use crate::engine::{Engine, Policy};
 use crate::entry::thread_id::in_callback;
 use crate::error::Cause;
 use crate::monitor::{self, Watch};
+use crate::notice::Notices;
 use crate::os::cancel::NoCancel;
 use crate::reaper::Seat;
 use crate::store::Fittings;
+use crate::trace::Trace;
 use crate::workers::{Ticket, Workers};
 use crate::{
-    Access, Budget, Builder, EntryInfo, Error, Mode, Monitor, Options, OwnedRegistration, Pending,
-    Refused, Region, Registrar, Registration, RegistrationMut, Rung, Stats, os,
+    Access, Budget, Builder, Counters, EntryInfo, Error, Explanation, Mode, Monitor, Options,
+    OwnedRegistration, Pending, Refused, Region, Registrar, Registration, RegistrationMut, Rung,
+    Stats, os,
 };
 
 /// A cache of the registrations that `R` makes. Clones are the same cache.
@@ -62,6 +66,7 @@ impl Owner {
         // Inside a callback, joining could deadlock: a worker may be waiting for this very call.
         self.workers.stop(!in_callback());
         drop(self.leave_reaper());
+        self.engine.store.trace.inspect(|trace| trace.close());
         if self.print_stats {
             // One write, so that the lines of several processes do not mix.
             let line = format!("pincache: {}\n", self.engine.stats());
@@ -123,11 +128,15 @@ impl Builder {
         let registrar = Arc::new(registrar);
         let mut seat =
             settings.reaper().then(|| budget.reaper.take_seat(&budget.shared)).transpose()?;
+        let trace = settings.trace().map(|stem| open_trace(&stem, &policy, &budget)).transpose()?;
         let fittings = Fittings {
+            trace: trace.flatten(),
+            notices: Notices::new(self.on_notice, || watch.rung()),
             backend: registrar.clone(),
             thread: constraints.thread,
             watch,
             doorbell: seat.as_ref().map(Seat::doorbell).unwrap_or_default(),
+            is_reaped: seat.is_some(),
         };
         let flushes = policy.has_reaper && settings.flush_before_fork();
         let engine = Engine::open(policy, fittings, budget.shared.clone())?;
@@ -141,6 +150,28 @@ impl Builder {
         };
         Ok(Cache { engine, registrar, owner: Arc::new(owner), exactly: PhantomData })
     }
+}
+
+fn open_trace(stem: &Path, policy: &Policy, budget: &Budget) -> Result<Option<Trace>, Error> {
+    let limits = budget.limits()?;
+    // The order is that of the format.
+    let settings = [
+        limits.max_bytes,
+        limits.max_regions,
+        limits.max_idle_regions,
+        limits.hard_max_bytes,
+        limits.hard_max_regions,
+        limits.max_device_bytes,
+        limits.max_entry_bytes,
+        limits.idle_timeout.map_or(usize::MAX, |timeout| timeout.as_micros() as usize),
+        policy.leave_pinned.into(),
+        policy.merge.into(),
+        policy.max_whole_allocation,
+        policy.longest,
+        policy.alignment,
+        policy.allows_overlaps.into(),
+    ];
+    Trace::open(stem, Arc::as_ptr(&budget.shared).addr(), &settings)
 }
 
 impl<R: Registrar> Cache<R> {
@@ -372,7 +403,25 @@ impl<R: Registrar> Cache<R> {
         self.engine.check_deregistrations()
     }
 
-    /// The statistics. This visits every entry, without a lock, so it is exact only while no other
+    /// Whether [`acquire`](Self::acquire) would hit just now and, if not, why and what to change.
+    ///
+    /// It registers nothing, counts nothing and leaves the LRU order alone. It takes a lock, and may begin
+    /// to watch the pages, as a miss does. Remote rights need no [`allow_remote`](Options::allow_remote).
+    ///
+    /// # Errors
+    /// As `acquire`, for what it would refuse without trying.
+    pub fn explain(&self, region: Region, options: Options) -> Result<Explanation, Error> {
+        self.engine.explain(region, options)
+    }
+
+    /// The counters. It takes no lock, and its time does not depend on the number of registrations. While
+    /// misses are under way, `misses` is ahead of their reasons.
+    pub fn counters(&self) -> Counters {
+        self.engine.catch_up();
+        self.engine.store.read_counters()
+    }
+
+    /// The counters, and what the registrations are doing. This visits every entry, without a lock, so it is exact only while no other
     /// thread uses the cache.
     pub fn stats(&self) -> Stats {
         self.engine.catch_up();
@@ -404,7 +453,7 @@ impl<R: Registrar> Cache<R> {
         self.engine.watch.reason()
     }
 
-    /// This cache's budget, for other caches to share.
+    /// This cache's budget: its limits, and what other caches can join.
     pub fn budget(&self) -> Budget {
         self.owner.budget.clone()
     }

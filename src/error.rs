@@ -91,6 +91,8 @@ pub(crate) enum Cause {
     DeviceQuery(usize, io::Error),
     #[error("{0}")]
     Setting(String),
+    #[error("idle_timeout contradicts reaper=off: only the reaper keeps time")]
+    TimeoutWithoutReaper,
     #[error("monitor={0} cannot work in this process: {1}")]
     Monitor(String, String),
     #[error("cannot close the cache: {0} registrations are still held")]
@@ -183,7 +185,7 @@ impl Error {
             Cause::TooLarge(..) => ErrorKind::TooLarge,
             Cause::Backend(..) => ErrorKind::Backend,
             Cause::DeviceQuery(..) => ErrorKind::DeviceQuery,
-            Cause::Setting(_) => ErrorKind::InvalidSetting,
+            Cause::Setting(_) | Cause::TimeoutWithoutReaper => ErrorKind::InvalidSetting,
             Cause::Monitor(..) => ErrorKind::MonitorUnavailable,
             Cause::Busy(_) => ErrorKind::Busy,
             Cause::Closed | Cause::Exiting => ErrorKind::Closed,

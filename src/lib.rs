@@ -65,19 +65,25 @@ mod doorbell;
 mod engine;
 mod entry;
 mod error;
+mod explanation;
 mod fork;
 mod hull;
+mod limits;
+mod metrics;
 mod mode;
 #[cfg(pincache_loom)]
 pub mod model;
 mod monitor;
+mod notice;
 mod oneshot;
 mod options;
 mod os;
 mod owned;
 mod pending;
+mod per_process;
 mod pieces;
 mod reaper;
+mod reason;
 mod region;
 mod registrar;
 mod registration;
@@ -86,6 +92,7 @@ mod settings;
 mod stats;
 mod store;
 mod sync;
+mod trace;
 mod tree;
 mod workers;
 
@@ -95,18 +102,23 @@ pub use cache::Cache;
 pub use constraints::Constraints;
 pub use device::{Allocation, DeviceMemory, Memory};
 pub use error::{Error, ErrorKind};
+pub use explanation::Explanation;
+pub use limits::Limits;
+pub use metrics::Metrics;
 pub use mode::Mode;
 pub use monitor::{Monitor, Rung};
+pub use notice::Notice;
 pub use options::Options;
 pub use owned::{OwnedRegistration, Refused};
 pub use pending::Pending;
 pub use pieces::{Piece, Pieces};
+pub use reason::MissReason;
 pub use region::Region;
 pub use registrar::{RegisterError, Registrar, Request};
 pub use registration::{Registration, RegistrationMut};
 pub use revocation::Revocation;
 pub use settings::{Builder, Setting};
-pub use stats::{EntryInfo, EntryStatus, Stats, Usage};
+pub use stats::{Counters, EntryInfo, EntryStatus, Stats, Usage};
 
 /// Runs the manual's examples as tests.
 #[cfg(all(doctest, feature = "mlock"))]

@@ -5,6 +5,7 @@ pub use crate::monitor::kernel::{Event, Kernel, Kind, Mapping, Refusal};
 pub use crate::monitor::modelled::{lose_hooks, observer};
 pub use crate::monitor::observer::{Fresh, Observer, Placement};
 pub use crate::monitor::patches::{Patches, Proof};
+pub use crate::trace::ring::Ring;
 
 use crate::doorbell::Doorbell;
 use crate::monitor::modelled::client;

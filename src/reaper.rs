@@ -141,13 +141,17 @@ fn with_budget<T: Default>(
 
 impl Shared {
     fn run(&self, budget: &BudgetShared) {
-        let mut timer = budget.limits.idle_timeout.map(IdleTimer::new);
-        let linger = timer.as_ref().map_or(LINGER, |timer| timer.step().min(LINGER));
-        let mut devices = DeviceTimer::default();
+        let (mut timer, mut devices) = (None::<IdleTimer>, DeviceTimer::default());
         loop {
-            let running_timer = timer.as_ref().filter(|_| {
-                with_budget(budget, |budget| budget.state().registry.has_idle_entries())
+            let (timeout, idle_entries) = with_budget(budget, |budget| {
+                let registry = &budget.state().registry;
+                (registry.given.idle_timeout, registry.idle_entries())
             });
+            if timeout != timer.as_ref().map(|timer| timer.timeout) {
+                timer = timeout.map(IdleTimer::new);
+            }
+            let linger = timer.as_ref().map_or(LINGER, |timer| timer.step().min(LINGER));
+            let running_timer = timer.as_ref().filter(|_| idle_entries > 0);
             let for_devices = devices.is_running.then_some(DEVICE_PERIOD);
             let for_timer = running_timer.map(IdleTimer::step);
             self.doorbell
@@ -184,6 +188,7 @@ impl Client {
     fn reap(&self, devices: &mut DeviceTimer) {
         let Engine { watch, budget, store, .. } = &self.engine;
         watch.maintain();
+        store.announce_changes();
         devices.expire(&self.engine);
         with_budget(budget, |budget| {
             budget.collect(store);
@@ -248,7 +253,11 @@ impl IdleTimer {
         while let Some(&(tick, time)) = self.ended.front()
             && time.elapsed() >= self.timeout
         {
-            with_budget(budget, |budget| budget.evict_unused_since(tick));
+            with_budget(budget, |budget| {
+                if budget.state().registry.given.idle_timeout == Some(self.timeout) {
+                    budget.evict_unused_since(tick);
+                }
+            });
             self.ended.pop_front();
         }
     }

@@ -8,9 +8,9 @@ use syn::visit::{self, Visit};
 use syn::{Attribute, ItemMod, ItemUse, UseTree, Visibility};
 
 /// Lowest first. A top-level module may import only from those before it.
-const LAYERS: &str = "sync region hull oneshot access device mode options error stats os constraints doorbell \
-    tree monitor entry registrar store budget engine fork reaper budget_handle settings workers pending \
-    revocation registration owned cache pieces backend model";
+const LAYERS: &str = "sync region hull oneshot access device mode options error reason limits stats os constraints doorbell \
+    tree monitor per_process notice trace entry registrar store budget explanation engine fork reaper budget_handle settings workers pending \
+    revocation registration owned cache metrics pieces backend model";
 
 /// The names from the crate's root down.
 type ItemPath = Vec<String>;

@@ -90,10 +90,48 @@
 // Held, and deregistered at its last release.
 #define PINCACHE_ENTRY_UNCACHED 3
 
+// It would hit. Later versions may add reasons. All are since 0.2.0.
+#define PINCACHE_MISS_NONE 0
+
+// No registration has covered the range, as far as the cache remembers.
+#define PINCACHE_MISS_FIRST_USE 1
+
+// One that covered it was evicted, or found no room because all others were held.
+#define PINCACHE_MISS_EVICTED 2
+
+// One that covered it lost its pages, or was invalidated or revoked.
+#define PINCACHE_MISS_REPLACED 3
+
+// One covers it, but with other access bits.
+#define PINCACHE_MISS_MORE_RIGHTS 4
+
+// The memory is shared or backed by a file: see PINCACHE_FLAG_VOUCH.
+#define PINCACHE_MISS_SHARED_MAPPING 5
+
+// No monitor can tell when its pages are replaced.
+#define PINCACHE_MISS_UNWATCHABLE 6
+
+// It would exceed a limit all by itself.
+#define PINCACHE_MISS_TOO_LARGE 7
+
+// A flag, or leave_pinned=off, asks for a miss.
+#define PINCACHE_MISS_BYPASS 8
+
+// The deregister callback failed, so the key may still work and the pages stay pinned.
+#define PINCACHE_NOTICE_DEREGISTRATION_FAILED 1
+
+// pincache_monitor() has a new answer.
+#define PINCACHE_NOTICE_RUNG_CHANGED 2
+
+// The trace file takes no more. What it has stays readable.
+#define PINCACHE_NOTICE_TRACE_STOPPED 3
+
 // The setting belongs to the budget, so a cache that shares another's must leave it alone.
 #define PINCACHE_SETTING_BUDGET 1
 
 struct pincache;
+
+struct pincache_budget;
 
 struct pincache_config;
 
@@ -236,6 +274,24 @@ struct pincache_stats {
     pincache_usage_t uncached;
     // What the deregister callback failed to give back. It counts against the limits. Since 0.2.0.
     uint64_t leaked_bytes;
+    // The registrations that exist now, leaked ones included. This and all below are since 0.2.0.
+    uint64_t pinned_regions;
+    uint64_t pinned_bytes;
+    // All that the register callback has made.
+    uint64_t registrations;
+    uint64_t registered_bytes;
+    // The time spent in the two callbacks.
+    uint64_t register_nanoseconds;
+    uint64_t deregister_nanoseconds;
+    // `misses`, by their reasons: see PINCACHE_MISS_*.
+    uint64_t misses_first_use;
+    uint64_t misses_evicted;
+    uint64_t misses_replaced;
+    uint64_t misses_more_rights;
+    uint64_t misses_shared_mapping;
+    uint64_t misses_unwatchable;
+    uint64_t misses_too_large;
+    uint64_t misses_bypass;
 };
 
 typedef struct pincache_stats pincache_stats_t;
@@ -259,6 +315,57 @@ typedef struct pincache_entry pincache_entry_t;
 
 // Receives one entry from pincache_list_entries(). It may call the cache.
 typedef void (*pincache_entry_fn)(void *context, const pincache_entry_t *entry);
+
+// A reference to the limits and the eviction order that some caches share. Any number of threads may use
+// it at once. It and its caches may be freed in any order. It and its functions are since 0.2.0.
+typedef struct pincache_budget pincache_budget_t;
+
+// The settings of these names. UINT64_MAX is unlimited, or off. Where a hard limit is lower than its soft
+// one, that is in force. Later versions may add fields at the end.
+struct pincache_limits {
+    uint64_t max_bytes;
+    uint64_t max_regions;
+    uint64_t max_idle_regions;
+    uint64_t hard_max_bytes;
+    uint64_t hard_max_regions;
+    uint64_t max_device_bytes;
+    uint64_t max_entry_bytes;
+    uint64_t idle_timeout_nanoseconds;
+};
+
+typedef struct pincache_limits pincache_limits_t;
+
+// Something that deserves a line in the program's log. What does not apply is 0 or NULL. Only the library
+// fills one in, so later versions may add fields at the end.
+struct pincache_notice {
+    // One of PINCACHE_NOTICE_*. Later versions may add more.
+    uint32_t kind;
+    // The negative errno of the callback or of the file.
+    int error;
+    // That line, with no newline.
+    const char *message;
+    // The range that is still registered.
+    void *addr;
+    size_t len;
+    // The old and the new monitor, as pincache_monitor() names them.
+    const char *old_monitor;
+    const char *new_monitor;
+};
+
+typedef struct pincache_notice pincache_notice_t;
+
+// Receives a notice, which is valid during the call.
+typedef void (*pincache_notice_fn)(void *context, const pincache_notice_t *notice);
+
+// What to report under one name. Either of the two may be NULL. It never grows.
+struct pincache_metrics_source {
+    // The value of the label `cache` or `budget`.
+    const char *name;
+    const pincache_t *cache;
+    const pincache_budget_t *budget;
+};
+
+typedef struct pincache_metrics_source pincache_metrics_source_t;
 
 // One setting. Only the library fills one in, so later versions may add fields at the end.
 struct pincache_setting {
@@ -524,11 +631,17 @@ int pincache_config_set_device_memory(pincache_config_t *config,
 // is managed, since managed pages migrate.
 int pincache_config_use_cuda(pincache_config_t *config);
 
-// Reads the statistics. It walks every entry, so keep it off fast paths.
+// Reads the statistics. It walks every entry, which pincache_get_counters() does not.
 //
 // Pass `sizeof *stats` as `size`. Exactly that much is written, and fields that this library does
 // not know are zero, so a program and a library of different versions agree.
 int pincache_get_stats(const pincache_t *cache, pincache_stats_t *stats, size_t size);
+
+// Like pincache_get_stats(), but `held`, `idle`, `dead` and `uncached` are zero. It takes no lock, and its
+// time does not depend on the number of entries. Since 0.2.0.
+int pincache_get_counters(const pincache_t *cache,
+                          pincache_stats_t *stats,
+                          size_t size);
 
 // Reads the statistics, then calls `visit` on this thread for each, with the name and in the order that
 // print_stats gives it. Later versions may add some at the end. `context` may be NULL. Since 0.2.0.
@@ -551,6 +664,73 @@ size_t pincache_monitor_reason(const pincache_t *cache,
 
 // The library's version, such as "0.1.0".
 const char *pincache_version(void);
+
+// Tells whether pincache_register() would hit just now: `*reason` gets one of PINCACHE_MISS_*. `text`, unless it
+// is NULL, gets as much as fits in `size` bytes of why and what to change, and a null byte. 1,024 are enough.
+//
+// It registers nothing and counts nothing. It fails where that call would without trying. Since 0.2.0.
+int pincache_explain(const pincache_t *cache,
+                     void *addr,
+                     size_t len,
+                     uint32_t access,
+                     uint32_t flags,
+                     uint32_t *reason,
+                     char *text,
+                     size_t size);
+
+// Makes a budget with no cache, from the settings in `config` that belong to one, and process_budget.
+// `config` may be NULL.
+int pincache_budget_create(const pincache_config_t *config,
+                           pincache_budget_t **budget);
+
+// Gives a new reference to the budget of `cache`.
+int pincache_get_budget(const pincache_t *cache, pincache_budget_t **budget);
+
+// Like pincache_config_share_budget(), for the budget itself.
+int pincache_config_set_budget(pincache_config_t *config, const pincache_budget_t *budget);
+
+// Reads the limits, whether they come from code, the environment or the defaults. `size` is as in
+// pincache_get_stats().
+int pincache_budget_get_limits(const pincache_budget_t *budget,
+                               pincache_limits_t *limits,
+                               size_t size);
+
+// Changes one limit while the caches are in use. `name` and `value` are as in pincache_config_set().
+//
+// It deregisters what is idle beyond the new limit before it returns, so it runs the callbacks of the
+// budget's caches. What is held beyond it stays valid, and goes at its release. Gives -EDEADLK inside one of
+// those callbacks, and -EINVAL for a setting of a cache, a soft limit above its hard one, or an idle_timeout
+// where a cache has no reaper. Nothing has changed then.
+int pincache_budget_set(pincache_budget_t *budget,
+                        const char *name,
+                        const char *value);
+
+// Like pincache_get_counters(), for the totals of all the caches that the budget has had. `peak_bytes` is
+// that of the budget as a whole. It takes the budget's lock for a moment.
+int pincache_budget_get_counters(const pincache_budget_t *budget,
+                                 pincache_stats_t *stats,
+                                 size_t size);
+
+// Frees this reference.
+void pincache_budget_free(pincache_budget_t *budget);
+
+// Has the caches created from `config` call `notify` with each notice. `context` may be NULL.
+//
+// It is a callback like the other two, and never runs inside free() or a hit. A change of monitor, or the
+// end of a trace, is told by the next miss or pincache_collect(), or by the reaper. Since 0.2.0.
+int pincache_config_on_notice(pincache_config_t *config,
+                              pincache_notice_fn notify,
+                              void *context);
+
+// Writes the statistics of `count` sources as one page in Prometheus' text format, version 0.0.4.
+//
+// `buffer`, unless it is NULL, gets as much as fits in `size` bytes, and a null byte. `*length` gets the length
+// of the whole page, so it is complete if that is less than `size`. Since 0.2.0.
+int pincache_format_metrics(const pincache_metrics_source_t *sources,
+                            size_t count,
+                            char *buffer,
+                            size_t size,
+                            size_t *length);
 
 // Calls `visit` on this thread for each setting of this version. `context` may be NULL. Since 0.2.0.
 int pincache_list_settings(pincache_setting_fn visit,

@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
+use std::{iter, slice};
 
 use pincache::{Access, Error, ErrorKind, Region};
 
@@ -168,6 +169,39 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a 
     unsafe { CStr::from_ptr(pointer) }
         .to_str()
         .map_err(|_| Failure::new(libc::EINVAL, format_args!("`{name}` is not UTF-8")))
+}
+
+/// Fills the `size` bytes at `out` with as much of `numbers` as fits, and zeroes after them.
+///
+/// # Safety
+/// `out` is null, or that many bytes are writable.
+pub(crate) unsafe fn write_numbers<T>(
+    numbers: impl Iterator<Item = u64>,
+    out: *mut T,
+    name: &str,
+    size: usize,
+) -> Result<(), Failure> {
+    let out = non_null(out, name)?.cast::<u8>();
+    let bytes = numbers.flat_map(u64::to_ne_bytes).chain(iter::repeat(0));
+    // SAFETY: this function's contract.
+    (0..size).zip(bytes).for_each(|(place, byte)| unsafe { out.add(place).write(byte) });
+    Ok(())
+}
+
+/// As `snprintf`, and zeroes the rest. It needs no memory.
+///
+/// # Safety
+/// `buffer` is null, or `size` bytes there are writable.
+pub(crate) unsafe fn write_text(text: impl Display, buffer: *mut c_char, size: usize) -> usize {
+    if !buffer.is_null() && size > 0 {
+        // SAFETY: this function's contract.
+        let mut room = unsafe {
+            buffer.write_bytes(0, size);
+            slice::from_raw_parts_mut(buffer.cast::<u8>(), size - 1)
+        };
+        let _ = write!(room, "{text}");
+    }
+    message::length_of(&text)
 }
 
 /// A negative one has no limit.

@@ -7,7 +7,7 @@ use pincache::{Cache, ErrorKind};
 
 use crate::backend::{Callbacks, pincache_deregister_fn, pincache_register_fn};
 use crate::boundary::{Failure, allocating, borrow, non_null, or_else, region, status};
-use crate::config::pincache_config_t;
+use crate::config::{builder_of, pincache_config_t};
 
 pub struct CacheObject(Cache<Callbacks>);
 
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn pincache_create(
         // SAFETY: the header's rules; the callbacks are dropped with the cache.
         let (config, callbacks) =
             unsafe { (config.as_ref(), Callbacks::new(reg, dereg, context)?) };
-        let builder = config.map_or_else(Default::default, |config| config.builder.clone());
+        let builder = builder_of(config);
         // The box comes first, so that no monitor is started when memory has already run out.
         let place = allocating(Box::new_uninit)?;
         let cache = Box::write(place, CacheObject(allocating(|| builder.build(callbacks))??));

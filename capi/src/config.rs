@@ -27,6 +27,11 @@ impl pincache_config {
     }
 }
 
+/// No configuration means the defaults.
+pub(crate) fn builder_of(config: Option<&pincache_config>) -> Builder {
+    config.map_or_else(Builder::default, |config| config.builder.clone())
+}
+
 /// Makes a configuration with nothing set. It may create any number of caches. NULL if there is no
 /// memory.
 #[unsafe(no_mangle)]

@@ -29,6 +29,15 @@ mod device;
 
 mod report;
 
+#[allow(dead_code, reason = "the reasons are there for the header")]
+mod explain;
+
+mod budget;
+
+mod notice;
+
+mod metrics;
+
 mod setting;
 
 mod boundary;

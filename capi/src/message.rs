@@ -43,16 +43,21 @@ pub(crate) fn get() -> *const c_char {
 pub(crate) fn set(message: impl Display) {
     HAS_FAILED.set(true);
     let Some(key) = key() else { return };
-    let mut length = Length(0);
-    let _ = fmt::write(&mut length, format_args!("{message}"));
+    let length = length_of(&message);
     // SAFETY: the text leaves the last of the zeroed bytes alone, and the key owns its old value.
     unsafe {
-        let (old, new) = (libc::pthread_getspecific(key), libc::calloc(length.0 + 1, 1));
+        let (old, new) = (libc::pthread_getspecific(key), libc::calloc(length + 1, 1));
         if !new.is_null() {
-            let _ = write!(std::slice::from_raw_parts_mut(new.cast::<u8>(), length.0), "{message}");
+            let _ = write!(std::slice::from_raw_parts_mut(new.cast::<u8>(), length), "{message}");
         }
         libc::free(if libc::pthread_setspecific(key, new) == 0 { old } else { new });
     }
+}
+
+pub(crate) fn length_of(text: &impl Display) -> usize {
+    let mut length = Length(0);
+    let _ = fmt::write(&mut length, format_args!("{text}"));
+    length.0
 }
 
 /// Counts what is written to it.

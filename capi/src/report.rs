@@ -3,10 +3,10 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
-use pincache::{EntryInfo, EntryStatus};
+use pincache::{Counters, EntryInfo, EntryStatus, Rung, Stats};
 
 use crate::boundary::{
-    Failure, allocating, borrow, non_null, or_else, start_of, status, uncancelled,
+    Failure, allocating, borrow, or_else, start_of, status, uncancelled, write_numbers, write_text,
 };
 use crate::cache::pincache_t;
 use crate::device::kind_and_device;
@@ -60,6 +60,24 @@ pub struct pincache_stats {
     pub uncached: pincache_usage_t,
     /// What the deregister callback failed to give back. It counts against the limits. Since 0.2.0.
     pub leaked_bytes: u64,
+    /// The registrations that exist now, leaked ones included. This and all below are since 0.2.0.
+    pub pinned_regions: u64,
+    pub pinned_bytes: u64,
+    /// All that the register callback has made.
+    pub registrations: u64,
+    pub registered_bytes: u64,
+    /// The time spent in the two callbacks.
+    pub register_nanoseconds: u64,
+    pub deregister_nanoseconds: u64,
+    /// `misses`, by their reasons: see PINCACHE_MISS_*.
+    pub misses_first_use: u64,
+    pub misses_evicted: u64,
+    pub misses_replaced: u64,
+    pub misses_more_rights: u64,
+    pub misses_shared_mapping: u64,
+    pub misses_unwatchable: u64,
+    pub misses_too_large: u64,
+    pub misses_bypass: u64,
 }
 
 pub type pincache_stats_t = pincache_stats;
@@ -102,19 +120,7 @@ impl From<EntryInfo> for pincache_entry {
     }
 }
 
-/// Fills `size` bytes at `out` with as much of `bytes` as fits in `limit`, and zeroes after it.
-///
-/// # Safety
-/// `size` bytes at `out` are writable, and `limit <= size`.
-unsafe fn copy_padded(bytes: &[u8], limit: usize, out: *mut u8, size: usize) {
-    // SAFETY: this function's contract.
-    unsafe {
-        out.write_bytes(0, size);
-        out.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(limit));
-    }
-}
-
-/// Reads the statistics. It walks every entry, so keep it off fast paths.
+/// Reads the statistics. It walks every entry, which pincache_get_counters() does not.
 ///
 /// Pass `sizeof *stats` as `size`. Exactly that much is written, and fields that this library does
 /// not know are zero, so a program and a library of different versions agree.
@@ -125,15 +131,33 @@ pub unsafe extern "C" fn pincache_get_stats(
     size: usize,
 ) -> c_int {
     status(|| {
-        let out = non_null(stats, "stats")?.cast().as_ptr();
         // SAFETY: the header's rules.
-        let stats = unsafe { borrow(cache, "cache") }?.stats();
-        // The structure is these numbers in this order, which `tests/header.rs` checks.
-        let bytes: Vec<u8> = stats.iter().flat_map(|(_, value)| value.to_ne_bytes()).collect();
-        // SAFETY: the caller gave the size of its structure.
-        unsafe { copy_padded(&bytes, size, out, size) };
-        Ok(())
+        let numbers = unsafe { borrow(cache, "cache") }?.stats().iter().map(|(_, value)| value);
+        // SAFETY: the caller gave the size of its structure. That is these numbers in this order, which
+        // `tests/header.rs` checks.
+        unsafe { write_numbers(numbers, stats, "stats", size) }
     })
+}
+
+/// Like pincache_get_stats(), but `held`, `idle`, `dead` and `uncached` are zero. It takes no lock, and its
+/// time does not depend on the number of entries. Since 0.2.0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pincache_get_counters(
+    cache: *const pincache_t,
+    stats: *mut pincache_stats_t,
+    size: usize,
+) -> c_int {
+    // SAFETY: the header's rules, and the caller gave the size of its structure.
+    status(|| unsafe {
+        write_numbers(as_stats(borrow(cache, "cache")?.counters()), stats, "stats", size)
+    })
+}
+
+/// The numbers of a `pincache_stats_t`.
+pub(crate) fn as_stats(counters: Counters) -> impl Iterator<Item = u64> {
+    let mut counters = counters.iter().peekable();
+    let value = move |(name, _)| counters.next_if(|it| it.0 == name).map_or(0, |(_, value)| value);
+    Stats::default().iter().map(value)
 }
 
 /// Receives one statistic from pincache_list_stats(). `name` is valid during the call.
@@ -183,14 +207,15 @@ pub unsafe extern "C" fn pincache_list_entries(
 /// "hooks", "external", or "none" when nothing can watch and so nothing is left pinned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pincache_monitor(cache: *const pincache_t) -> *const c_char {
+    // SAFETY: the header's rules.
+    or_else(ptr::null(), || Some(name_of(unsafe { cache.as_ref() }?.rung())))
+}
+
+pub(crate) fn name_of(rung: Rung) -> *const c_char {
     const NAMES: [&CStr; 5] =
         [c"hooks+userfaultfd", c"userfaultfd", c"hooks", c"external", c"none"];
-    or_else(ptr::null(), || {
-        // SAFETY: the header's rules.
-        let rung = unsafe { cache.as_ref() }?.rung();
-        let name = NAMES.into_iter().find(|name| name.to_bytes() == rung.name().as_bytes());
-        Some(name.unwrap_or(c"unknown").as_ptr())
-    })
+    let name = NAMES.into_iter().find(|name| name.to_bytes() == rung.name().as_bytes());
+    name.unwrap_or(c"unknown").as_ptr()
 }
 
 /// Says why that monitor is in force. Like snprintf(), it writes at most `size` bytes, ends them with
@@ -204,11 +229,8 @@ pub unsafe extern "C" fn pincache_monitor_reason(
     or_else(0, || {
         // SAFETY: the header's rules.
         let reason = unsafe { cache.as_ref() }?.rung_reason();
-        if !buffer.is_null() && size > 0 {
-            // SAFETY: the caller gave the size of its buffer.
-            unsafe { copy_padded(reason.as_bytes(), size - 1, buffer.cast(), size) };
-        }
-        Some(reason.len())
+        // SAFETY: the caller gave the size of its buffer.
+        Some(unsafe { write_text(reason, buffer, size) })
     })
 }
 

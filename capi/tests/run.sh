@@ -102,7 +102,7 @@ check "the shared library has a soname" has_soname
 check "the header, the library and Cargo have one version" versions_agree
 check "pkg-config" links_with_pkg_config
 check "pkg-config, fully static" links_with_pkg_config --static -static
-for test in requests background pieces holds errors reports device revocation signals exiting coroutines cancelling no_memory mappings; do
+for test in requests background pieces holds errors reports budgets insight device revocation signals exiting coroutines cancelling no_memory mappings; do
     check "$test, shared" build_and_run "$here/$test.c" "${shared[@]}"
     check "$test, static" build_and_run "$here/$test.c" "${static[@]}"
 done

@@ -1,5 +1,6 @@
 //! The `pincache` program: shows the cache at work and what it can do here, and runs programs on it.
 
+mod advise;
 mod doctor;
 mod memlock;
 mod pages;
@@ -39,6 +40,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Start an unchanged verbs, libfabric, UCX or MPI program on pincache
     Run(run::Options),
+    /// Replay traces under other limits, and recommend settings
+    Advise(advise::Options),
 }
 
 fn main() -> ExitCode {
@@ -58,6 +61,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
             }
         }
         Command::Doctor(options) => print(&doctor::run(options)?, arguments.json)?,
+        Command::Advise(options) => advise::run(options, arguments.json)?,
         Command::Run(options) => return run::run(options, arguments.json),
     }
     Ok(ExitCode::SUCCESS)

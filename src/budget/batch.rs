@@ -60,7 +60,7 @@ impl Batch {
         for entry in self.entries() {
             let store = Store::of(entry);
             // SAFETY: an entry that is not pending has a handle, which the token owns (entry rule 3).
-            let unpin = || unsafe { store.backend.unpin(entry, store.budget_id()) };
+            let unpin = || unsafe { store.unpin(entry) };
             let result = match () {
                 () if entry.state.load().is_pending() => Some(Ok(())),
                 () if stops_at_exit => exit::unless_exiting(unpin),

@@ -5,9 +5,11 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{iter, mem};
 
-use super::limits::Limits;
+use super::limits::Bounds;
 use super::state::BudgetState;
+use crate::Limits;
 use crate::entry::{Entry, EntryPtr, Reference, thread_id};
+use crate::error::Cause;
 use crate::monitor::FastPathCheck;
 use crate::os::cancel::NoCancel;
 use crate::os::exit;
@@ -41,7 +43,6 @@ pub(crate) struct BudgetShared {
     vacated: Condvar,
     /// How many threads have had to wait for the lock, and how many of those have got it since.
     contended: [Counter; 2],
-    pub(crate) limits: Limits,
     process: FastPathCheck,
 }
 
@@ -62,7 +63,6 @@ impl BudgetShared {
             changed: Condvar::new(),
             vacated: Condvar::new(),
             contended: Default::default(),
-            limits,
             process,
         }
     }
@@ -104,6 +104,11 @@ impl BudgetShared {
         Some(budget)
     }
 
+    /// The limits in force. `None` in a forked child.
+    pub(crate) fn bounds(&self) -> Option<Bounds> {
+        Some(self.lock()?.state().registry.limits)
+    }
+
     /// Read it before a request, for [`Self::await_vacancy`].
     pub(crate) fn vacancies(&self) -> u64 {
         self.lock().map_or(0, |mut budget| budget.state().registry.vacancies)
@@ -125,9 +130,13 @@ impl BudgetShared {
         self.lock().into_iter().for_each(|mut budget| budget.state().registry.vacancies += 1);
     }
 
-    /// Makes the store of a new cache, unless this is a forked child.
-    pub(crate) fn join(self: &Arc<Self>, fittings: Fittings) -> Option<Arc<Store>> {
-        Some(self.lock()?.state().add_member(self.clone(), fittings))
+    /// Makes the store of a new cache.
+    pub(crate) fn join(self: &Arc<Self>, fittings: Fittings) -> Result<Arc<Store>, Cause> {
+        let mut budget = self.lock().ok_or(Cause::Forked)?;
+        if budget.state().registry.given.idle_timeout.is_some() && !fittings.is_reaped {
+            return Err(Cause::TimeoutWithoutReaper);
+        }
+        Ok(budget.state().add_member(self.clone(), fittings))
     }
 }
 

@@ -1,10 +1,10 @@
 //! A budget's limits, and what they measure.
 
 use std::ops::{AddAssign, SubAssign};
-use std::time::Duration;
 
-use super::lru::Pool;
 use crate::entry::Entry;
+use crate::reason::Eviction;
+use crate::{Limits, Region, os};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Amount {
@@ -25,15 +25,37 @@ impl Amount {
         regions: usize::MAX,
     };
 
-    /// Where entries must go for this to fit beside `used`, unless it does. An excess of what it does not
-    /// need is no obstacle.
+    /// What an entry counts for. That stays the same from its [admission](Bounds::admit) on.
     #[inline]
-    pub(super) fn lacks(self, used: Self, limit: Self) -> Option<Pool> {
+    pub(crate) fn of(entry: Entry<'_>, page_size: usize) -> Self {
+        let cost = Self::for_range(entry.registered(), entry.state.load().is_device(), page_size);
+        if entry.is_oversize() {
+            Self { cacheable_bytes: 0, device_bytes: 0, ..cost }
+        } else {
+            cost
+        }
+    }
+
+    #[inline]
+    pub(crate) fn for_range(region: Region, is_device: bool, page_size: usize) -> Self {
+        if is_device {
+            return Self { device_bytes: region.len(), regions: 1, ..Self::default() };
+        }
+        // A request's pages do not wrap.
+        let in_page = page_size - 1;
+        let bytes = (region.len() + (region.addr() & in_page) + in_page) & !in_page;
+        Self { bytes, cacheable_bytes: bytes, device_bytes: 0, regions: 1 }
+    }
+
+    /// What entries must go for, for this to fit beside `used`, unless it does. An excess of what it does
+    /// not need is no obstacle.
+    #[inline]
+    pub(crate) fn lacks(self, used: Self, limit: Self) -> Option<Eviction> {
         let lacks = |part: fn(Self) -> usize| part(self) > part(limit).saturating_sub(part(used));
         match () {
-            () if lacks(|it| it.bytes) || lacks(|it| it.cacheable_bytes) => Some(Pool::Host),
-            () if lacks(|it| it.device_bytes) => Some(Pool::Device),
-            () => lacks(|it| it.regions).then_some(Pool::Any),
+            () if lacks(|it| it.bytes) || lacks(|it| it.cacheable_bytes) => Some(Eviction::Bytes),
+            () if lacks(|it| it.device_bytes) => Some(Eviction::DeviceBytes),
+            () => lacks(|it| it.regions).then_some(Eviction::Regions),
         }
     }
 
@@ -48,7 +70,7 @@ impl Amount {
     }
 
     #[inline(always)]
-    fn combine(&mut self, other: Self, with: impl Fn(usize, usize) -> usize) {
+    pub(super) fn combine(&mut self, other: Self, with: impl Fn(usize, usize) -> usize) {
         self.bytes = with(self.bytes, other.bytes);
         self.cacheable_bytes = with(self.cacheable_bytes, other.cacheable_bytes);
         self.device_bytes = with(self.device_bytes, other.device_bytes);
@@ -68,31 +90,46 @@ impl SubAssign for Amount {
     }
 }
 
-/// The settings that belong to a budget. `soft` is never above `hard`.
+/// [`Limits`] in the form in which a budget applies them. `soft` is never above `hard`.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct Bounds {
     pub(crate) soft: Amount,
     pub(crate) hard: Amount,
     /// The largest registration that is cached.
     pub(crate) entry_bytes: usize,
     pub(crate) idle_regions: usize,
-    pub(crate) idle_timeout: Option<Duration>,
     pub(crate) page_size: usize,
 }
 
-impl Limits {
-    #[inline]
-    pub(crate) fn cost(&self, entry: Entry<'_>) -> Amount {
-        let (region, mut cost) = (entry.registered(), Amount { regions: 1, ..Amount::default() });
-        let if_cacheable = |bytes| if region.len() > self.entry_bytes { 0 } else { bytes };
-        if entry.state.load().is_device() {
-            cost.device_bytes = if_cacheable(region.len());
-        } else {
-            // A request's pages do not wrap.
-            let in_page = self.page_size - 1;
-            cost.bytes = (region.len() + (region.addr() & in_page) + in_page) & !in_page;
-            cost.cacheable_bytes = if_cacheable(cost.bytes);
+impl Bounds {
+    pub(super) fn new(limits: &Limits) -> Self {
+        let (bytes, regions) = (limits.hard_max_bytes, limits.hard_max_regions);
+        Self {
+            soft: Amount {
+                bytes,
+                cacheable_bytes: limits.max_bytes.min(bytes),
+                device_bytes: limits.max_device_bytes,
+                regions: limits.max_regions.min(regions),
+            },
+            hard: Amount { bytes, regions, ..Amount::UNLIMITED },
+            entry_bytes: limits.max_entry_bytes,
+            idle_regions: limits.max_idle_regions,
+            page_size: os::page_size(),
         }
-        cost
+    }
+
+    /// The cost of a pending entry. Whether it is oversize is settled here, since the limit may change
+    /// before the cost is taken back.
+    #[inline]
+    pub(crate) fn admit(&self, entry: Entry<'_>) -> Amount {
+        if entry.registered().len() > self.entry_bytes {
+            entry.set_oversize();
+        }
+        self.cost(entry)
+    }
+
+    #[inline]
+    pub(super) fn cost(&self, entry: Entry<'_>) -> Amount {
+        Amount::of(entry, self.page_size)
     }
 }

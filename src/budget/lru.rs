@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use crate::entry::clock::Clock;
 use crate::entry::{Entry, EntryPtr};
+use crate::reason::Eviction;
 
 const LISTS: u64 = 64;
 const TICKS_PER_TURNOVER: usize = 16;
@@ -141,6 +142,16 @@ pub(super) enum Pool {
     Host,
     Device,
     Any,
+}
+
+impl From<Eviction> for Pool {
+    fn from(cause: Eviction) -> Self {
+        match cause {
+            Eviction::Bytes | Eviction::Mappings => Self::Host,
+            Eviction::DeviceBytes => Self::Device,
+            _ => Self::Any,
+        }
+    }
 }
 
 pub(super) struct Lru {

@@ -7,8 +7,8 @@
 use std::mem;
 
 use super::guard::BudgetGuard;
-use super::lru::Pool;
 use crate::os::mappings;
+use crate::reason::Eviction;
 
 /// So few entries are never the cause. They are left alone, so that a crowded process still gets hits.
 const HARMLESS_ENTRIES: usize = 256;
@@ -63,7 +63,8 @@ impl BudgetGuard<'_> {
         while count > limit / 2 {
             let registry = &self.state().registry;
             let most = quota.min(registry.pinned.regions.saturating_sub(HARMLESS_ENTRIES));
-            let evicted = (0..most).take_while(|_| self.step_towards_room(Pool::Host)).count();
+            let evicted =
+                (0..most).take_while(|_| self.step_towards_room(Eviction::Mappings)).count();
             if evicted == 0 {
                 break;
             }

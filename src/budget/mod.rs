@@ -12,17 +12,19 @@
 //! So none of them survives a call that may drop the lock.
 
 mod batch;
+mod ghosts;
 mod guard;
 mod limits;
 mod lru;
 mod mappings;
 mod registry;
+mod resize;
 mod retry;
 mod state;
 mod sweep;
 
 pub(crate) use guard::{BudgetGuard, BudgetShared};
-pub(crate) use limits::{Amount, Limits};
+pub(crate) use limits::{Amount, Bounds};
 pub(crate) use registry::Registry;
 pub(crate) use retry::RetryState;
 pub(crate) use state::BudgetState;

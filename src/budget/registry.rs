@@ -9,21 +9,37 @@ use std::task::Waker;
 use std::{io, mem};
 
 use super::batch::Batch;
-use super::limits::{Amount, Limits};
+use super::ghosts::Ghosts;
+use super::limits::{Amount, Bounds};
 use super::lru::{Lru, Oldest, Pool};
+use crate::Limits;
 use crate::entry::clock::Clock;
 use crate::entry::state::{Evicted, Lifetime, Released, Retired};
 use crate::entry::thread_id::BudgetId;
 use crate::entry::{Condemned, Entry, EntryPtr, Reference};
 use crate::monitor::Change;
+use crate::reason::{Eviction, Fate};
 use crate::store::{Outcome, Store};
 
 /// With fewer, coalescing would soon leave a single entry, which any `free` takes away whole.
 const FEWEST_KEYS_TO_LACK: usize = 8;
 
+/// The evictions that are for a limit on how much there is.
+pub(super) const LIMITED: [Eviction; 4] =
+    [Eviction::Bytes, Eviction::DeviceBytes, Eviction::Regions, Eviction::IdleRegions];
+
 pub(crate) struct Registry {
-    pub(crate) limits: Limits,
+    /// What the user has set.
+    pub(crate) given: Limits,
+    /// What is in force. It lags behind only during a [change](super::resize).
+    pub(crate) limits: Bounds,
+    /// The budget may still be above limits that were lowered, so entries that become idle are checked.
+    pub(super) is_shrinking: bool,
     lru: Lru,
+    pub(crate) ghosts: Ghosts,
+    /// The size of all registrations, and the most that it has been.
+    registered_bytes: u64,
+    pub(super) peak_bytes: u64,
     /// All that is registered or being registered, dead entries included.
     pub(crate) pinned: Amount,
     /// The part of that which registrars have failed to deregister.
@@ -51,10 +67,15 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(super) fn new(given: Limits) -> Self {
         Self {
-            limits,
+            given,
+            limits: Bounds::new(&given),
+            is_shrinking: false,
             lru: Lru::new(),
+            ghosts: Ghosts::default(),
+            registered_bytes: 0,
+            peak_bytes: 0,
             pinned: Amount::default(),
             leaked: Amount::default(),
             vacancies: 0,
@@ -74,7 +95,7 @@ impl Registry {
         self.lru.clock.clone()
     }
 
-    pub(super) fn budget_id(&self) -> BudgetId {
+    pub(crate) fn budget_id(&self) -> BudgetId {
         self.lru.clock.budget_id()
     }
 
@@ -90,9 +111,14 @@ impl Registry {
     /// # Safety
     /// The caller created the entry, and has given it its handle.
     pub(super) unsafe fn complete(&mut self, entry: Entry<'_>, lifetime: Lifetime) {
-        let Store { registered_bytes, counters, .. } = self.store_of(entry);
-        registered_bytes.set(registered_bytes.get().wrapping_add(entry.registered().len() as u64));
-        counters.peak_bytes.set(counters.peak_bytes.get().max(registered_bytes.get()));
+        let (counters, len) = (&self.store_of(entry).counters, entry.registered().len() as u64);
+        counters.registrations.bump();
+        counters.registered_bytes.add(len);
+        counters.pinned_regions.bump();
+        counters.pinned_bytes.add(len);
+        counters.peak_bytes.set(counters.peak_bytes.get().max(counters.pinned_bytes.get()));
+        self.registered_bytes = self.registered_bytes.wrapping_add(len);
+        self.peak_bytes = self.peak_bytes.max(self.registered_bytes);
         if self.pinned.regions > self.keys {
             self.keys = usize::MAX;
         }
@@ -112,9 +138,40 @@ impl Registry {
         // SAFETY: the caller's promise. It is unlinked before it is condemned (entry rule 4).
         unsafe { self.lru.push(entry) };
         self.vacancies += 1;
-        self.needs_timer |= self.lru.len() == 1 && self.limits.idle_timeout.is_some();
+        self.needs_timer |= self.lru.len() == 1 && self.given.idle_timeout.is_some();
         while self.lru.len() > self.limits.idle_regions {
-            self.try_evict_oldest(Pool::Any);
+            self.try_evict_oldest(Eviction::IdleRegions);
+        }
+        if entry.registered().len() > self.limits.entry_bytes {
+            self.try_evict(entry, Eviction::Request);
+        } else if self.is_shrinking {
+            self.shrink_by(entry);
+        }
+    }
+
+    /// Lets an entry that has just become idle go, if it helps the budget get within its lowered limits.
+    #[cold]
+    fn shrink_by(&mut self, entry: Entry<'_>) {
+        let is_device = entry.state.load().is_device();
+        let bytes = if is_device { Eviction::DeviceBytes } else { Eviction::Bytes };
+        match [bytes, Eviction::Regions].into_iter().find(|it| self.exceeds_given_limits(*it)) {
+            Some(cause) => _ = self.try_evict(entry, cause),
+            None => self.is_shrinking = LIMITED.iter().any(|it| self.exceeds_given_limits(*it)),
+        }
+    }
+
+    /// Whether what is staying exceeds the limit that has been given for `cause`, one of [`LIMITED`].
+    pub(super) fn exceeds_given_limits(&self, cause: Eviction) -> bool {
+        let (given, there) = (Bounds::new(&self.given), self.staying());
+        let exceeds = |part: fn(Amount) -> usize| part(there) > part(given.soft);
+        match cause {
+            Eviction::Bytes => exceeds(|it| it.bytes) || exceeds(|it| it.cacheable_bytes),
+            Eviction::DeviceBytes => exceeds(|it| it.device_bytes),
+            Eviction::Regions => {
+                there.regions - self.leaked.regions > given.soft.regions
+                    || there.regions > given.hard.regions
+            }
+            _ => self.lru.len() > given.idle_regions,
         }
     }
 
@@ -160,7 +217,11 @@ impl Registry {
         let store = self.store_of(entry);
         // SAFETY: the lock is held, `IN_LRU` says whether it is linked, and each verdict is followed.
         unsafe {
-            if entry.state.load().in_lru() {
+            let state = entry.state.load();
+            if state.was_replaced() && !state.is_condemned() {
+                self.ghosts.remember(store.serial, entry.region(), Fate::Replaced);
+            }
+            if state.in_lru() {
                 self.lru.remove(entry);
             }
             loop {
@@ -183,12 +244,12 @@ impl Registry {
         if let Some(tracker) = entry.tracker(before) {
             tracker.revoke();
         }
-        self.revocations.entry(entry.ptr().as_raw().addr().get()).or_default().push(outcome);
+        self.revocations.entry(entry.id()).or_default().push(outcome);
         self.retire(entry);
     }
 
     pub(super) fn is_awaited(&self, entry: Entry<'_>) -> bool {
-        self.revocations.contains_key(&entry.ptr().as_raw().addr().get())
+        self.revocations.contains_key(&entry.id())
     }
 
     /// Whether the entry is in use. A hit or an access that is under way and is counted here will succeed.
@@ -204,7 +265,7 @@ impl Registry {
 
     /// Evicts `entry` if it is idle, and tells whether it is now listed for deregistration. Either way
     /// it is no longer the oldest.
-    pub(crate) fn try_evict(&mut self, entry: Entry<'_>) -> bool {
+    pub(crate) fn try_evict(&mut self, entry: Entry<'_>, cause: Eviction) -> bool {
         let store = self.store_of(entry);
         if !entry.state.load().in_lru() {
             return false;
@@ -224,6 +285,7 @@ impl Registry {
                 Evicted::Condemned => {
                     self.lru.remove(entry);
                     store.counters.evictions.bump();
+                    self.ghosts.remember(store.serial, entry.region(), Fate::Evicted(cause));
                     return self.condemn(entry);
                 }
             }
@@ -232,10 +294,10 @@ impl Registry {
     }
 
     /// As [`Self::try_evict`], for the oldest entry. `None` if there is none.
-    pub(super) fn try_evict_oldest(&mut self, pool: Pool) -> Option<bool> {
+    pub(super) fn try_evict_oldest(&mut self, cause: Eviction) -> Option<bool> {
         // SAFETY: an entry of the LRU is in its tree, and only the state removes any.
-        let oldest = unsafe { self.lru.oldest(pool)?.entry.as_ref() };
-        Some(self.try_evict(oldest))
+        let oldest = unsafe { self.lru.oldest(cause.into())?.entry.as_ref() };
+        Some(self.try_evict(oldest, cause))
     }
 
     /// One step of evicting all that has been unused since `tick`. `None` if that is done, and otherwise
@@ -245,13 +307,14 @@ impl Registry {
         let is_unused = used <= tick;
         if is_unused {
             // SAFETY: as above.
-            self.try_evict(unsafe { entry.as_ref() });
+            self.try_evict(unsafe { entry.as_ref() }, Eviction::IdleTimeout);
         }
         (is_unused || is_guess).then_some(is_guess)
     }
 
-    pub(crate) fn has_idle_entries(&self) -> bool {
-        self.lru.len() > 0
+    /// Some of them may have been hit since, and be held.
+    pub(crate) fn idle_entries(&self) -> usize {
+        self.lru.len()
     }
 
     /// Ends the LRU clock's current tick, and returns it.
@@ -289,8 +352,8 @@ impl Registry {
 
     /// Leaked keys take no place in the cache, or a few would end all caching.
     #[inline]
-    pub(super) fn soft_limit(&self) -> Amount {
-        let Limits { soft, hard, .. } = self.limits;
+    pub(crate) fn soft_limit(&self) -> Amount {
+        let Bounds { soft, hard, .. } = self.limits;
         Amount {
             regions: soft.regions.saturating_add(self.leaked.regions).min(hard.regions),
             ..soft
@@ -320,13 +383,12 @@ impl Registry {
         entry: Entry<'_>,
         failure: Option<&Arc<io::Error>>,
     ) -> Option<Amount> {
-        let Store { counters, registered_bytes, first_failed_deregistration, .. } =
-            self.store_of(entry);
+        let Store { counters, first_failed_deregistration, .. } = self.store_of(entry);
         if entry.state.load().is_pending() {
             return None;
         }
         if !self.revocations.is_empty() {
-            let waiting = self.revocations.remove(&entry.ptr().as_raw().addr().get());
+            let waiting = self.revocations.remove(&entry.id());
             let announce =
                 |outcome: &Arc<Outcome>| outcome.send(failure.cloned().map_or(Ok(()), Err));
             self.wakers.extend(waiting.iter().flatten().flat_map(announce).flatten());
@@ -342,12 +404,16 @@ impl Registry {
             return Some(cost);
         }
         self.pinned -= cost;
-        registered_bytes.set(registered_bytes.get().wrapping_sub(len));
+        counters.pinned_regions.add(1u64.wrapping_neg());
+        counters.pinned_bytes.add(len.wrapping_neg());
+        self.registered_bytes = self.registered_bytes.wrapping_sub(len);
         None
     }
 
     /// A registrar has gone, and has presumably taken along what it failed to deregister.
-    pub(super) fn forget_leaks(&mut self, leaked: Amount) {
+    pub(super) fn forget_leaks(&mut self, store: &Store, leaked: Amount) {
+        self.registered_bytes =
+            self.registered_bytes.wrapping_sub(store.counters.leaked_bytes.get());
         self.pinned -= leaked;
         self.leaked -= leaked;
         self.vacancies += 1;

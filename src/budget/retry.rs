@@ -2,9 +2,9 @@
 
 use super::guard::BudgetGuard;
 use super::limits::Amount;
-use super::lru::Pool;
 use super::registry::Registry;
 use crate::error::Shortage;
+use crate::reason::Eviction;
 
 /// The lock is dropped while entries are deregistered, so other misses can take the room that a
 /// request makes, or refill the cache, for ever. After this many rounds it takes the *starvation
@@ -109,9 +109,9 @@ impl BudgetGuard<'_> {
                 return false;
             }
             let mut charges = self.state().registry.charges;
-            while let Some(pool) =
+            while let Some(cause) =
                 cost.lacks(self.state().registry.staying(), limit(&self.state().registry))
-                && self.step_towards_room(pool)
+                && self.step_towards_room(cause)
             {
                 // Other requests have taken room during a pause.
                 if charges != self.state().registry.charges {
@@ -141,7 +141,9 @@ impl BudgetGuard<'_> {
             registry.keys = registry.pinned.regions - 1;
         }
         let goal = self.state().registry.condemnations + quota;
-        while self.state().registry.condemnations < goal && self.step_towards_room(Pool::Any) {}
+        while self.state().registry.condemnations < goal
+            && self.step_towards_room(Eviction::Exhaustion)
+        {}
         if self.let_room_come_free(retry) {
             return true;
         }

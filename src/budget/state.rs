@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{io, iter};
 
 use super::batch::Batch;
-use super::limits::{Amount, Limits};
+use super::limits::Amount;
 use super::registry::Registry;
 use crate::entry::state::Lifetime;
 use crate::entry::{Condemned, Descriptor, Entry, PendingEntry, Reference, Registered};
@@ -13,7 +13,7 @@ use crate::monitor::Subscription;
 use crate::os::thread::ThreadId;
 use crate::store::{Arbiter, Fittings, Store, When};
 use crate::tree::{Drained, View, Writer};
-use crate::{Error, Region};
+use crate::{Counters, Error, Limits, Region};
 
 /// A push that is running takes nanoseconds, so one that outlasts this many looks has been preempted.
 const GLANCES: usize = crate::sync::size(64, 1);
@@ -52,6 +52,10 @@ pub(super) struct Schedule {
 pub(crate) struct BudgetState {
     pub(crate) registry: Registry,
     members: Vec<Option<Box<Member>>>,
+    /// How many there have ever been. It wraps around.
+    members_made: u16,
+    /// The counters of those that have left.
+    past: Counters,
     /// While a request that kept losing the room it made has this, no new miss begins.
     pub(super) starvation_lock_taken: bool,
     /// Something has happened that a thread in [`wait`](super::BudgetGuard::wait) may be waiting for.
@@ -66,6 +70,8 @@ impl BudgetState {
         Self {
             registry: Registry::new(limits),
             members: Vec::new(),
+            members_made: 0,
+            past: Counters::default(),
             starvation_lock_taken: false,
             changed: false,
             mapping_counts: Schedule::default(),
@@ -88,7 +94,8 @@ impl BudgetState {
             self.members.push(None);
             self.members.len() - 1
         });
-        let store = Store::new(fittings, budget, place, self.registry.clock());
+        self.members_made = self.members_made.wrapping_add(1);
+        let store = Store::new(fittings, budget, (place, self.members_made), self.registry.clock());
         self.members[place] = Some(Box::new(Member {
             writer: Writer::new(store.clone()),
             phase: Phase::Open,
@@ -102,6 +109,18 @@ impl BudgetState {
 
     pub(crate) fn is_open(&self, store: &Store) -> bool {
         member(&self.members, store).is_some_and(|member| member.phase == Phase::Open)
+    }
+
+    pub(super) fn open_stores(&self) -> impl Iterator<Item = &Arc<Store>> {
+        let open = self.members.iter().flatten().filter(|member| member.phase == Phase::Open);
+        open.map(|member| member.writer.owner())
+    }
+
+    /// Those of all the caches that the budget has had.
+    pub(crate) fn counters(&self) -> Counters {
+        let mut sum = self.past;
+        self.members.iter().flatten().for_each(|it| sum.add(it.writer.owner().read_counters()));
+        Counters { peak_bytes: self.registry.peak_bytes, ..sum }
     }
 
     pub(crate) fn close(&mut self, store: &Store) {
@@ -121,7 +140,11 @@ impl BudgetState {
     fn remove_if_done(&mut self, place: usize) -> Option<Box<Member>> {
         self.members[place]
             .take_if(|member| member.phase == Phase::Orphaned && member.writer.is_empty())
-            .inspect(|member| self.registry.forget_leaks(member.leaked))
+            .inspect(|member| {
+                let store = member.writer.owner();
+                self.registry.forget_leaks(store, member.leaked);
+                self.past.add(store.read_counters().in_the_past());
+            })
     }
 
     /// Takes the condemned entries that this thread is to deregister, and postpones the others.

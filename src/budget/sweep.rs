@@ -2,10 +2,10 @@
 //! keeps another thread from the lock for long.
 
 use super::guard::BudgetGuard;
-use super::lru::Pool;
 use super::registry::Registry;
 use crate::Region;
 use crate::entry::Entry;
+use crate::reason::Eviction;
 use crate::store::Store;
 
 impl BudgetGuard<'_> {
@@ -93,10 +93,11 @@ impl BudgetGuard<'_> {
         }
     }
 
-    /// Retires a dead entry, or else looks at the oldest idle one of `pool`. False means that there is neither.
-    pub(super) fn step_towards_room(&mut self, pool: Pool) -> bool {
+    /// Retires a dead entry, or else looks at the oldest idle one whose going serves `cause`.
+    /// False means that there is neither.
+    pub(super) fn step_towards_room(&mut self, cause: Eviction) -> bool {
         let state = self.state();
-        let stepped = state.collect_any() || state.registry.try_evict_oldest(pool).is_some();
+        let stepped = state.collect_any() || state.registry.try_evict_oldest(cause).is_some();
         if stepped {
             self.pause_if_due();
         }
@@ -105,7 +106,7 @@ impl BudgetGuard<'_> {
 
     /// Evicts the least recently used idle entry. False means that every entry is in use.
     pub(crate) fn evict_oldest(&mut self) -> bool {
-        while let Some(evicted) = self.state().registry.try_evict_oldest(Pool::Any) {
+        while let Some(evicted) = self.state().registry.try_evict_oldest(Eviction::Request) {
             self.pause_if_due();
             if evicted {
                 return true;

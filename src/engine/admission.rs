@@ -4,6 +4,7 @@
 //! Publishing comes first, so an invalidation at any of these steps finds the entry, and a second
 //! thread that wants the same range waits for this one's answer.
 
+use std::cell::Cell;
 use std::io;
 
 use super::Engine;
@@ -14,8 +15,9 @@ use crate::entry::{Candidate, Descriptor, Entry, PendingEntry, Reference};
 use crate::error::{Cause, Pinned, Prospect, Shortage};
 use crate::monitor::{Claim, Coverage};
 use crate::os::exit;
+use crate::reason::{Eviction, Fate};
 use crate::store::callback::guarded;
-use crate::{Error, Options, Region, RegisterError, Request, os};
+use crate::{Error, MissReason, Options, Region, RegisterError, Request, os};
 
 /// What a request needs. A merged entry has more.
 #[derive(Clone, Copy)]
@@ -29,6 +31,8 @@ pub(super) struct Wanted<'a> {
     pub(super) options: &'a Options,
     /// For a request that was queued.
     pub(super) witness: Option<&'a Witness>,
+    /// What keeps the registration out of the cache, once that is known.
+    pub(super) obstacle: &'a Cell<Option<MissReason>>,
 }
 
 impl Wanted<'_> {
@@ -82,13 +86,15 @@ impl Engine {
             Effort::Insist => Ok(lifetime),
             Effort::TryOnce | Effort::Replace => Err(Error::from(Cause::Uncacheable(wanted.asked))),
         };
-        let limits = &self.budget.limits;
-        let cost = limits.cost(new.entry());
+        let cost = budget.state().registry.limits.admit(new.entry());
+        let fits_at_all = |budget: &mut BudgetGuard<'_>, used: Amount| {
+            cost.fits(used, budget.state().registry.limits.hard)
+        };
         let mut lifetime = wanted.lifetime;
         if cost.is_oversize() {
             lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
         }
-        if !self.policy.allows_overlaps && cost.fits(Amount::default(), limits.hard) {
+        if !self.policy.allows_overlaps && fits_at_all(budget, Amount::default()) {
             self.clear_overlaps(budget, new.entry()).map_err(|other| {
                 let why = Shortage::Overlap(other);
                 exhausted(budget, wanted.asked, why, Some(Prospect::AfterReleases), cost)
@@ -96,16 +102,27 @@ impl Engine {
         }
         match self.watch_pages(budget, new, wanted) {
             Coverage::Watched | Coverage::WatchedLate => {}
-            Coverage::Unwatchable => lifetime = settle_for(Lifetime::Private)?,
-            Coverage::Unmapped => return Err(Cause::Unmapped(wanted.asked).into()),
+            refusal => {
+                if effort == Effort::Insist {
+                    wanted.obstacle.set(obstacle_of(refusal));
+                }
+                if refusal == Coverage::Unmapped {
+                    return Err(Cause::Unmapped(wanted.asked).into());
+                }
+                lifetime = settle_for(Lifetime::Private)?;
+            }
         }
         if effort == Effort::Replace {
-            self.for_each_subsumed(budget.state(), new.entry(), Registry::try_evict);
+            self.for_each_subsumed(budget.state(), new.entry(), |registry, old| {
+                registry.try_evict(old, Eviction::Regions)
+            });
         }
         if cost.is_oversize() || !budget.charge_within_soft_limits(cost, retry) {
             lifetime = settle_for(lifetime.min(Lifetime::Transient))?;
+            self.note_lack_of_room(&mut budget.state().registry, wanted, cost);
             budget.charge_within_hard_limits(cost, retry).map_err(|why| {
-                let never_fits = !cost.fits(budget.state().registry.leaked, limits.hard);
+                let leaked = budget.state().registry.leaked;
+                let never_fits = !fits_at_all(budget, leaked);
                 exhausted(
                     budget,
                     wanted.asked,
@@ -132,7 +149,7 @@ impl Engine {
                     let _ = guarded(self.store.budget_id(), || drop(error));
                 }
                 // SAFETY: the token is the creator's, and a failed call leaves no handle.
-                let pinned = unsafe { self.store.backend.pin(&request, self.store.budget_id()) };
+                let pinned = unsafe { self.store.pin(&request) };
                 pinned.map_err(|error| (never_fits(&error, cost), error))
             });
             let Err((never_fits, error)) = result else {
@@ -157,6 +174,20 @@ impl Engine {
                 }
                 RegisterError::Failed(error) => Cause::Backend(wanted.asked, error).into(),
             });
+        }
+    }
+
+    /// For the reason of this miss if the entry is too large, and otherwise for that of the next.
+    #[cold]
+    fn note_lack_of_room(&self, registry: &mut Registry, wanted: Wanted<'_>, cost: Amount) {
+        if wanted.lifetime != Lifetime::Cached || wanted.obstacle.get().is_some() {
+            return;
+        }
+        if cost.is_oversize() || !cost.fits(Amount::default(), registry.limits.soft) {
+            wanted.obstacle.set(Some(MissReason::TooLarge));
+        } else if let Some(cause) = cost.lacks(registry.pinned, registry.soft_limit()) {
+            let fate = Fate::CrowdedOut(cause);
+            registry.ghosts.remember(self.store.serial, wanted.descriptor.region, fate);
         }
     }
 
@@ -210,6 +241,14 @@ impl Engine {
             new.entry().state.set_unhooked();
         }
         coverage
+    }
+}
+
+pub(super) fn obstacle_of(coverage: Coverage) -> Option<MissReason> {
+    match coverage {
+        Coverage::Watched | Coverage::WatchedLate => None,
+        Coverage::Shared => Some(MissReason::SharedMapping),
+        Coverage::Unwatchable | Coverage::Unmapped => Some(MissReason::Unwatchable),
     }
 }
 

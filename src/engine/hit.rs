@@ -9,6 +9,7 @@ use crate::entry::{Candidate, Descriptor, Reference, thread_id};
 use crate::error::Cause;
 use crate::os::cancel::NoCancel;
 use crate::store::hold::Hold;
+use crate::trace::Kind;
 use crate::tree::MAX_LEN;
 use crate::{Access, Error, Mode, Options, Region};
 
@@ -128,6 +129,26 @@ impl Engine {
         options: &Options,
     ) -> Result<Result<Hold, Miss>, Error> {
         let Options { access, mode, is_exact, .. } = *options;
+        let pages = self.check_request(region, options)?;
+        let no_cancel = NoCancel::new();
+        let is_monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
+        let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
+        if is_monitored
+            && mode == Mode::Cached
+            && searched == Searched::InPart
+            && let Some(sighting) = self.search_where(region, access, fits)
+            && let Some(hold) = self.hold_checked(sighting, region, access)?
+            && let Some(hold) = hold.keep_if(fits(sighting.0))
+        {
+            self.count(Lookup::Hit);
+            return Ok(Ok(self.traced(Kind::Request, (region, options), None, hold)));
+        }
+        Ok(Err(Miss { asked: region, pages, is_monitored, no_cancel }))
+    }
+
+    /// Gives the pages of a request that can be made.
+    #[inline(always)]
+    pub(super) fn check_request(&self, region: Region, options: &Options) -> Result<Region, Error> {
         if options.has_forbidden_rights() {
             return Err(Cause::RemoteRights.into());
         }
@@ -141,20 +162,7 @@ impl Engine {
         if region.len() > self.policy.longest {
             return Err(Cause::TooLarge(region, self.policy.longest).into());
         }
-        let no_cancel = NoCancel::new();
-        let is_monitored = mode != Mode::Bypass && self.watch.catch_up(pages);
-        let fits = |entry: Candidate<'_>| !is_exact || entry.is_exactly(region, access);
-        if is_monitored
-            && mode == Mode::Cached
-            && searched == Searched::InPart
-            && let Some(sighting) = self.search_where(region, access, fits)
-            && let Some(hold) = self.hold_checked(sighting, region, access)?
-            && let Some(hold) = hold.keep_if(fits(sighting.0))
-        {
-            self.count(Lookup::Hit);
-            return Ok(Ok(hold));
-        }
-        Ok(Err(Miss { asked: region, pages, is_monitored, no_cancel }))
+        Ok(pages)
     }
 
     #[inline(never)]
@@ -163,7 +171,7 @@ impl Engine {
         self.record_after_fast_hit();
         let found = self.find_for_certain(region, access);
         self.count(if found.is_some() { Lookup::Found } else { Lookup::NotFound });
-        found
+        Some(self.traced(Kind::Find, (region, &Options::new(access)), None, found?))
     }
 
     /// No miss follows to look again under the lock, so the answer "none" must be right.
@@ -203,7 +211,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn search_where(
+    pub(super) fn search_where(
         &self,
         region: Region,
         access: Access,

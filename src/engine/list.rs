@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::Engine;
 use super::prefault::{LARGE, prefault};
 use super::waiting::{RoomWait, Witness};
+use crate::budget::Amount;
 use crate::entry::thread_id;
 use crate::error::{Cause, Shortage};
 use crate::os::cancel::NoCancel;
@@ -148,17 +149,16 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
 
     /// Refuses a list that can never fit, before it has evicted anything.
     fn check_size(&self) -> Result<(), (Error, E)> {
-        let limited = self.parts.iter().filter(|part| {
-            part.engine.borrow().budget.limits.hard.bytes != usize::MAX && part.is_on_host()
-        });
-        let mut parts = try_collect(limited).unwrap_or_default();
+        let mut parts = try_collect(self.parts.iter()).unwrap_or_default();
         parts.sort_unstable_by_key(|part| {
             let Engine { budget, store, .. } = part.engine.borrow();
             (Arc::as_ptr(budget), Arc::as_ptr(store), part.region.addr())
         });
         for of_budget in parts.chunk_by(|one, other| one.has_budget_of(other)) {
             let (mut bytes, mut counted) = (0usize, (None, 0));
-            for part in of_budget {
+            let bounds = of_budget[0].engine.borrow().budget.bounds();
+            let limit = bounds.map_or(usize::MAX, |bounds| bounds.hard.bytes);
+            for part in of_budget.iter().filter(|part| limit != usize::MAX && part.is_on_host()) {
                 // Parts of one cache that overlap may share their registration.
                 let store = Some(Arc::as_ptr(&part.engine.borrow().store));
                 let from = if counted.0 == store { counted.1 } else { 0 };
@@ -166,11 +166,10 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
                 bytes = bytes.saturating_add(new.len());
                 counted = (store, part.region.end().max(from));
 
-                let engine = part.engine.borrow();
-                let limit = engine.budget.limits.hard.bytes;
                 if bytes > limit {
-                    let why = Shortage::Bytes(limit);
-                    return Err((engine.never_fits(part.region, why), part.engine.clone()));
+                    let error =
+                        part.engine.borrow().never_fits(part.region, Shortage::Bytes(limit));
+                    return Err((error, part.engine.clone()));
                 }
             }
         }
@@ -247,8 +246,8 @@ impl<E: Borrow<Engine> + Clone + Send + Sync> List<E> {
             try_collect(parts.filter_map(|it| Some(it.hold.as_ref()?.entry()))).unwrap_or_default();
         held.sort_unstable_by_key(|entry| entry.ptr().as_raw());
         held.dedup();
-        let Engine { budget, store, .. } = part.engine.borrow();
-        let bytes = held.iter().map(|entry| budget.limits.cost(*entry).bytes).sum();
+        let Engine { policy, store, .. } = part.engine.borrow();
+        let bytes = held.iter().map(|entry| Amount::of(*entry, policy.page_size).bytes).sum();
         error.beside_own(held.len(), bytes, |obstacle| {
             held.iter().any(|it| it.registered() == obstacle && ptr::eq(Store::of(*it), &**store))
         })

@@ -4,6 +4,9 @@ use super::Engine;
 use crate::budget::{BudgetGuard, Registry};
 use crate::entry::Entry;
 use crate::error::Cause;
+use crate::os::cancel::NoCancel;
+use crate::reason::Eviction;
+use crate::trace::Kind;
 use crate::{Error, Region};
 
 impl Engine {
@@ -20,11 +23,16 @@ impl Engine {
     }
 
     pub(crate) fn collect(&self) -> usize {
+        if !self.is_forked() {
+            let _no_cancel = NoCancel::new();
+            self.store.announce_changes();
+        }
         self.invalidate_freed_allocations();
         self.with_budget_then_drain(|budget| budget.collect_thoroughly(&self.store))
     }
 
     pub(crate) fn evict_one(&self) -> bool {
+        self.store.trace.inspect(|trace| trace.mark(Kind::EvictOne, 0));
         self.budget.lock().is_some_and(|mut budget| budget.evict_oldest())
     }
 
@@ -34,9 +42,11 @@ impl Engine {
 
     /// Lists all that is dead or idle for deregistration, and tells how many that are.
     pub(crate) fn condemn_unused(&self, budget: &mut BudgetGuard<'_>) -> usize {
+        self.store.trace.inspect(|trace| trace.mark(Kind::Flush, 0));
         budget.collect(&self.store)
-            + budget
-                .sweep(&self.store, Region::EVERYTHING, |registry, entry| registry.try_evict(entry))
+            + budget.sweep(&self.store, Region::EVERYTHING, |registry, entry| {
+                registry.try_evict(entry, Eviction::Request)
+            })
     }
 
     /// Deregisters everything, unless something is in use. Tells whether this call closed the cache.
@@ -62,7 +72,7 @@ impl Engine {
         busy(budget.sweep(store, Region::EVERYTHING, |registry, entry| registry.is_in_use(entry)))?;
         let give_up = |registry: &mut Registry, entry: Entry<'_>| {
             let before = evictions.get();
-            registry.try_evict(entry);
+            registry.try_evict(entry, Eviction::Request);
             evictions.set(before);
             !entry.state.load().is_condemned() || registry.is_in_use(entry)
         };

@@ -1,6 +1,8 @@
 //! The miss path: look again under the lock, share another thread's registration or decide what to
 //! register. [`super::widening`] and [`super::extent`] choose the range, and [`super::admission`] registers it.
 
+use std::cell::Cell;
+
 use super::Engine;
 use super::admission::Wanted;
 use super::waiting::Witness;
@@ -11,8 +13,10 @@ use crate::entry::{Candidate, Descriptor, EntryPtr, Reference};
 use crate::error::Cause;
 use crate::os::cancel::NoCancel;
 use crate::os::exit;
+use crate::reason::Fate;
 use crate::store::hold::Hold;
-use crate::{Error, Mode, Options, Region};
+use crate::trace::{Kind, request_terms};
+use crate::{Error, MissReason, Mode, Options, Region};
 
 /// After this many entries in a row have died without a hit, a new mapping's first request is not cached.
 /// A wrong guess ends that and costs two hits at most, which is less than one in a hundred requests.
@@ -22,11 +26,15 @@ const THROWAWAY_STREAK: u64 = 200;
 #[derive(Default)]
 pub(super) struct Survey {
     /// An entry that serves the request, or will once the registrar has answered.
-    cover: Option<(EntryPtr, Snapshot)>,
+    pub(super) cover: Option<(EntryPtr, Snapshot)>,
     /// Cached entries that only overlap it, or as many as there is memory for.
     pub(super) neighbours: Vec<Descriptor>,
     /// Keys are short, and some entry ends or begins where the request begins or ends.
     may_coalesce: bool,
+    /// A cached entry would serve it but for its access.
+    lacks_rights: bool,
+    /// One that covers it has lost its pages, and may have no ghost yet.
+    was_replaced: bool,
 }
 
 /// A valid request that found no hit.
@@ -45,18 +53,12 @@ impl Engine {
         options: &Options,
         witness: Option<&Witness>,
     ) -> Result<Hold, Error> {
-        let Options { access, mode, is_exact, .. } = *options;
+        let Options { mode, is_exact, .. } = *options;
         if !self.store.is_at_home() {
             return Err(Cause::OtherThread(asked).into());
         }
-        let mut own = if is_exact { asked } else { pages };
-        let mut descriptor = Descriptor { region: own, access, identity: None };
-        if self.policy.devices.is_some()
-            && let Some(whole) = self.device_descriptor(asked, access)?
-        {
-            descriptor = whole;
-            (own, descriptor.region) = self.on_device(asked, whole.region, options);
-        }
+        self.store.announce_changes();
+        let (own, descriptor) = self.describe(asked, pages, options)?;
         if descriptor.identity.is_none() && witness.is_some_and(|witness| !witness.was_on_host) {
             return Err(Cause::Unmapped(asked).into());
         }
@@ -67,7 +69,8 @@ impl Engine {
             Mode::Cached if self.policy.leave_pinned => Lifetime::Cached,
             _ => Lifetime::Transient,
         };
-        let wanted = Wanted { asked, own, descriptor, lifetime, options, witness };
+        let obstacle = &Cell::new(evident_obstacle(mode, is_monitored, descriptor));
+        let wanted = Wanted { asked, own, descriptor, lifetime, options, witness, obstacle };
 
         let Some(budget) = &mut self.budget.lock() else { return Err(Cause::Forked.into()) };
         budget.spare_mappings();
@@ -80,7 +83,7 @@ impl Engine {
                 let cover = unsafe { cover.candidate() };
                 if let Some(hold) = await_registration(budget, cover, seen, wanted) {
                     self.count(Lookup::Hit);
-                    return Ok(hold);
+                    return Ok(self.traced(Kind::Request, (asked, options), None, hold));
                 }
                 // From here on other threads' entries are ignored. If the range cannot be registered,
                 // sharing again would have this request wait for each waiter's failure in turn.
@@ -91,6 +94,8 @@ impl Engine {
 
         self.store.counters.misses.bump();
         let number = self.store.counters.misses.get();
+        // Before the registration, whose evictions make new ghosts.
+        let (history, _) = self.history(budget.state(), own, &survey);
         let new = if lifetime == Lifetime::Cached
             && !is_exact
             && (!survey.neighbours.is_empty() || survey.may_coalesce)
@@ -99,6 +104,8 @@ impl Engine {
         } else {
             self.register_alone(budget, wanted)
         };
+        let reason = obstacle.get().unwrap_or(history);
+        self.store.counters.misses_for(reason).bump();
         if descriptor.identity.is_some() {
             // The reaper looks for freed allocations while there are any entries of them.
             self.store.doorbell.ring();
@@ -110,7 +117,47 @@ impl Engine {
         {
             budget.unlocked(exit::renew_handler);
         }
-        new.map(Hold::from).inspect_err(|_| self.store.counters.failures.bump())
+        let new = new.inspect_err(|_| {
+            self.store.counters.failures.bump();
+            let terms = request_terms(options, Some(reason));
+            self.store.trace.inspect(|trace| trace.note(Kind::Request, terms, asked, 0));
+        })?;
+        Ok(self.traced(Kind::Request, (asked, options), Some(reason), new.into()))
+    }
+
+    /// The range that a request needs, and the entry to try for first.
+    #[inline(always)]
+    pub(super) fn describe(
+        &self,
+        asked: Region,
+        pages: Region,
+        options: &Options,
+    ) -> Result<(Region, Descriptor), Error> {
+        if self.policy.devices.is_some()
+            && let Some(whole) = self.device_descriptor(asked, options.access)?
+        {
+            let (own, region) = self.on_device(asked, whole.region, options);
+            return Ok((own, Descriptor { region, ..whole }));
+        }
+        let own = if options.is_exact { asked } else { pages };
+        Ok((own, Descriptor { region: own, access: options.access, identity: None }))
+    }
+
+    /// Why no entry serves `own`, if nothing would keep a new one out of the cache.
+    #[inline]
+    pub(super) fn history(
+        &self,
+        state: &BudgetState,
+        own: Region,
+        survey: &Survey,
+    ) -> (MissReason, Option<Fate>) {
+        let fate = match () {
+            () if !self.policy.leave_pinned => return (MissReason::Bypass, None),
+            () if survey.lacks_rights => return (MissReason::MoreRights, None),
+            () if survey.was_replaced => Some(Fate::Replaced),
+            () => state.registry.ghosts.recall(self.store.serial, own),
+        };
+        (fate.map_or(MissReason::FirstUse, Fate::reason), fate)
     }
 
     /// Whether the program is likely to unmap this memory after one use, so that watching it would be a
@@ -156,9 +203,16 @@ impl Engine {
             }
             let seen = entry.state.load();
             let found = entry.descriptor(seen);
+            let covers = found.region.covers(request.own);
             if seen.is_invalid() || found.identity != wanted.identity {
+                survey.was_replaced |= covers && seen.was_replaced() && !seen.is_condemned();
                 return;
             }
+            survey.lacks_rights |= seen.is_cached()
+                && match request.options.is_exact {
+                    true => found.region == request.own && found.access != wanted.access,
+                    false => covers && !found.access.serves(wanted.access),
+                };
             if request.is_served_by(*entry, seen) && (seen.is_usable() || survey.cover.is_none()) {
                 survey.cover = Some((entry.ptr(), seen));
             } else if seen.is_cached()
@@ -169,6 +223,19 @@ impl Engine {
             }
         });
         survey
+    }
+}
+
+/// What keeps a request from the cache before its pages and its size are even looked at.
+#[inline]
+pub(super) fn evident_obstacle(
+    mode: Mode,
+    is_monitored: bool,
+    descriptor: Descriptor,
+) -> Option<MissReason> {
+    match () {
+        () if mode != Mode::Cached => Some(MissReason::Bypass),
+        () => (!is_monitored && descriptor.identity.is_none()).then_some(MissReason::Unwatchable),
     }
 }
 

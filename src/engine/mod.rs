@@ -8,12 +8,14 @@
 //! | invalidation | `store::invalidate` | none, ever |
 //! | miss | [`miss`], [`widening`], [`merge`], [`extent`], [`overlap`], [`admission`] | the budget's |
 //! | lists, and requests that are made later | [`list`], [`waiting`], [`prefault`] | as a hit or a miss |
+//! | why a request misses | [`explain`] | the budget's |
 //! | eviction, collection, closing | [`maintenance`] | the budget's |
 //!
 //! [`crate::entry`] has the ownership rules and the lock order.
 
 mod admission;
 mod device;
+mod explain;
 mod extent;
 mod fast_hit;
 mod hit;
@@ -24,15 +26,16 @@ mod miss;
 mod overlap;
 mod prefault;
 mod stats;
+mod traced;
 mod waiting;
 mod widening;
 
 use std::sync::Arc;
 
 use crate::budget::BudgetShared;
-use crate::error::Cause;
 use crate::monitor::{Change, FastPathCheck, Watch};
 use crate::store::{Fittings, Store};
+use crate::trace::Kind;
 use crate::{DeviceMemory, Error, Region};
 
 pub(crate) use list::List;
@@ -72,8 +75,10 @@ impl Engine {
         budget: Arc<BudgetShared>,
     ) -> Result<Self, Error> {
         let watch = fittings.watch.clone();
-        let store = budget.join(fittings).ok_or(Cause::Forked)?;
-        Ok(Self { check: watch.fast_path_check(), store, budget, watch, policy })
+        let store = budget.join(fittings)?;
+        let check = watch.fast_path_check();
+        let check = if store.trace.is_some() { check.never_passing() } else { check };
+        Ok(Self { check, store, budget, watch, policy })
     }
 
     pub(crate) fn is_forked(&self) -> bool {
@@ -89,6 +94,7 @@ impl Engine {
         // An exact entry may have none of these bytes, and yet one of their pages.
         let pages = region.whole_pages(self.policy.page_size).filter(|_| !region.is_empty());
         self.watch.distrust(region);
+        self.store.trace.inspect(|trace| trace.note(Kind::Invalidate, 0, region, 0));
         self.store.invalidate_where(pages.unwrap_or(region), Change::Certain, |entry| {
             !entry.state.load().is_device() || entry.region().overlaps(region)
         });

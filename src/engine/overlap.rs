@@ -7,6 +7,7 @@ use super::Engine;
 use crate::Region;
 use crate::budget::{BudgetGuard, BudgetState, Registry};
 use crate::entry::Entry;
+use crate::reason::Eviction;
 
 impl Engine {
     /// Has every registration that overlaps the pending `new` deregistered. The error is one that stays.
@@ -23,11 +24,11 @@ impl Engine {
                 let is_in_use = registry.is_in_use(old);
                 *(if is_in_use { &mut in_use } else { &mut leaving }) = Some(old.registered());
                 // Off the LRU its release takes the lock, and wakes whoever waits for room.
-                _ = is_in_use && registry.try_evict(old);
+                _ = is_in_use && registry.try_evict(old, Eviction::Overlap);
             });
             let Some(leaving) = in_use.map_or(Ok(leaving), Err)? else { return Ok(()) };
             self.for_each_obstacle(budget.state(), new, |registry, old| {
-                _ = registry.try_evict(old)
+                _ = registry.try_evict(old, Eviction::Overlap)
                     || old.state.load().is_invalid() && registry.retire(old);
             });
             if !budget.await_deregistration(&self.store) {

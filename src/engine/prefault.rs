@@ -39,7 +39,7 @@ pub(super) fn prefault<'a>(
     let ranges = ranges.filter(is_wanted).map_while(|(engine, region, witness)| {
         let (pages, first) = (region.whole_pages(engine.policy.page_size)?, chunks);
         total.cacheable_bytes = total.cacheable_bytes.saturating_add(pages.len());
-        if !total.fits(Amount::default(), engine.budget.limits.soft) || os::has_hole(pages) {
+        if !total.fits(Amount::default(), engine.budget.bounds()?.soft) || os::has_hole(pages) {
             return None;
         }
         chunks += pages.len().div_ceil(CHUNK);

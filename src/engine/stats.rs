@@ -25,10 +25,8 @@ impl Engine {
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let mut stats = self.store.counters.read();
-        stats.hits += self.store.hazards.total(Lookup::Hit);
-        stats.found += self.store.hazards.total(Lookup::Found);
-        stats.not_found += self.store.hazards.total(Lookup::NotFound);
+        let mut stats = Stats::default();
+        stats.set_counters(self.store.read_counters());
         self.for_each_registration(|entry| stats.add_entry(entry));
         stats
     }

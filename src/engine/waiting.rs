@@ -42,7 +42,7 @@ impl Witness {
 
     /// The same for requests that share it.
     pub(crate) fn id(&self) -> Option<usize> {
-        Some(self.hold.as_ref()?.entry().ptr().as_raw().addr().get())
+        Some(self.hold.as_ref()?.entry().id())
     }
 }
 

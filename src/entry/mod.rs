@@ -53,6 +53,7 @@
 //! | a background request's | which budget it waits for | |
 //! | a budget's reaper slot | the start of that thread | |
 //! | the reaper's roster, and a cache's seat in it | which caches it serves | |
+//! | the process's budget, and its list of traces | finding or making one | |
 //! | the list of caches to flush before a fork | that list, across a forking thread's bounded wait for the reapers | |
 //!
 //! The backends' own locks are never taken under one of these.

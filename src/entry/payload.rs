@@ -18,7 +18,9 @@ pub(crate) type EntryPtr = ItemPtr<Registered>;
 /// In an entry's terms: its device's ordinal, and the logarithm of the alignment to which its range is padded.
 const DEVICE: u32 = 0xFFFF << 4;
 const PADDING: u32 = 63 << 21;
-const _: () = assert!((DEVICE | PADDING) & !Access::SPARE_BITS == 0);
+/// It was too large to be cached when it was charged. Only the holder of the budget's lock sets this.
+const OVERSIZE: u32 = 1 << 27;
+const _: () = assert!((DEVICE | PADDING | OVERSIZE) & !Access::SPARE_BITS == 0);
 
 /// A registrar's handle, or a pointer to it if it is larger.
 #[derive(Clone, Copy)]
@@ -140,6 +142,21 @@ impl<'a> Entry<'a> {
         unsafe {
             self.state.begin(lifetime, descriptor.identity.is_some(), fits_slot, self.wipes())
         };
+    }
+
+    /// No other entry that is in a tree has the same.
+    pub(crate) fn id(self) -> usize {
+        self.ptr().as_raw().addr().get()
+    }
+
+    #[inline]
+    pub(crate) fn is_oversize(self) -> bool {
+        self.terms.load(Relaxed) & OVERSIZE != 0
+    }
+
+    /// For an entry that is pending, and has not been charged.
+    pub(crate) fn set_oversize(self) {
+        self.terms.fetch_or(OVERSIZE, Relaxed);
     }
 
     pub(crate) fn memory(self) -> Memory {

@@ -130,6 +130,11 @@ impl Snapshot {
         self.any(GONE)
     }
 
+    /// It was cached, and a report or a revocation has ended that. It shows at least until it is retired.
+    pub(crate) fn was_replaced(self) -> bool {
+        self.is_invalid() && self.any(GONE | IN_LRU) && !self.any(PENDING | TRANSIENT)
+    }
+
     pub(crate) fn is_condemned(self) -> bool {
         self.any(CONDEMNED)
     }

@@ -8,7 +8,9 @@ use super::listeners::{Lease, Listener, Subscription};
 use super::observer::Observer;
 use super::page_map::Fact;
 use super::rung::Rung;
-use super::status::{BRK_UNSEEN, DISCARDS_UNSEEN, FORKS, HOOKS, READING, USERFAULTFD};
+use super::status::{
+    BRK_UNSEEN, DISCARDS_UNSEEN, FORKS, HOOKS, PROVING, READING, UNPROVEN, USERFAULTFD,
+};
 use super::vma_cache::{Known, Source};
 use super::watch::{Claim, Coverage, Watch};
 use crate::Region;
@@ -65,6 +67,15 @@ impl ActiveMonitors {
     fn vouched(self, vouches: bool) -> Self {
         Self { trusts_shared: self.trusts_shared || vouches, ..self }
     }
+
+    fn rung(self) -> Rung {
+        match (self.hooks, self.userfaultfd) {
+            (true, true) => Rung::HooksAndUserfaultfd,
+            (false, true) => Rung::Userfaultfd,
+            (true, false) => Rung::Hooks,
+            (false, false) => Rung::Unwatched,
+        }
+    }
 }
 
 impl<K: Kernel> MonitorClient<K> {
@@ -91,9 +102,13 @@ impl<K: Kernel> MonitorClient<K> {
         self.active_among(self.observer.working())
     }
 
+    fn is_closed(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.strong_count() == 0)
+    }
+
     /// The monitors that work. Those of a closed cache may have stopped, which is no loss to report.
     fn reportable(&self) -> u64 {
-        if self.lease.as_ref().is_some_and(|lease| lease.strong_count() == 0) {
+        if self.is_closed() {
             return self.monitors;
         }
         self.observer.check_userfaultfd();
@@ -123,6 +138,13 @@ impl<K: Kernel> MonitorClient<K> {
         }
     }
 
+    /// The coverage of memory that is not cached.
+    fn refusal(&self, kind: Kind, active: ActiveMonitors) -> Coverage {
+        let is_shared = matches!(kind, Kind::Shared | Kind::SharedAnonymous | Kind::SystemV);
+        let lacks_trust = !active.trusts_shared && self.caches(kind, active.vouched(true));
+        if is_shared && lacks_trust { Coverage::Shared } else { Coverage::Unwatchable }
+    }
+
     #[inline(always)]
     fn lookup_with(&self, active: ActiveMonitors, pages: Region) -> Option<Coverage> {
         if !active.hooks && self.distrusted.get().overlaps(pages) {
@@ -143,7 +165,7 @@ impl<K: Kernel> MonitorClient<K> {
         Some(match (cacheable, known.hooked) {
             (true, true) => Coverage::Watched,
             (true, false) => Coverage::WatchedLate,
-            (false, _) => Coverage::Unwatchable,
+            (false, _) => self.refusal(known.kind, active),
         })
     }
 
@@ -270,20 +292,22 @@ impl<K: Kernel> Watch for MonitorClient<K> {
     fn query(&self, pages: Region, claim: Claim) -> Coverage {
         let active = self.active().vouched(claim.vouches);
         let kernel = &self.observer.kernel;
-        let mut addr = pages.addr();
+        let (mut addr, mut refusal) = (pages.addr(), Coverage::Unwatchable);
         while addr < pages.end() {
             let Some(mapping) = kernel.mapping_at(addr) else {
                 break;
             };
             let part = Region::between(addr, mapping.region.end().min(pages.end()));
             let cacheable = match self.lookup_with(active, part) {
-                Some(coverage) => coverage != Coverage::Unwatchable,
+                Some(coverage) => matches!(coverage, Coverage::Watched | Coverage::WatchedLate),
                 None => self.add_mapping(active, part, mapping, claim.keeps),
             };
-            if !cacheable && part.end() == pages.end() {
+            if !cacheable {
+                refusal = self.refusal(mapping.kind, active);
                 // valgrind takes the search for a hole for a read of all the pages.
-                return Coverage::Unwatchable;
-            } else if !cacheable {
+                if part.end() == pages.end() {
+                    return refusal;
+                }
                 break;
             }
             addr = part.end();
@@ -291,7 +315,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
         match () {
             () if addr == pages.end() => Coverage::WatchedLate,
             () if kernel.has_hole(pages) => Coverage::Unmapped,
-            () => Coverage::Unwatchable,
+            () => refusal,
         }
     }
 
@@ -321,12 +345,13 @@ impl<K: Kernel> Watch for MonitorClient<K> {
     }
 
     fn rung(&self) -> Rung {
-        match self.active_among(self.reportable()) {
-            ActiveMonitors { hooks: true, userfaultfd: true, .. } => Rung::HooksAndUserfaultfd,
-            ActiveMonitors { hooks: false, userfaultfd: true, .. } => Rung::Userfaultfd,
-            ActiveMonitors { hooks: true, userfaultfd: false, .. } => Rung::Hooks,
-            ActiveMonitors { hooks: false, userfaultfd: false, .. } => Rung::Unwatched,
-        }
+        self.active_among(self.reportable()).rung()
+    }
+
+    fn settled_rung(&self) -> Option<Rung> {
+        let status = self.observer.status.load();
+        (status & (PROVING | UNPROVEN) == 0 && !self.is_closed())
+            .then(|| self.active_among(status).rung())
     }
 
     fn reason(&self) -> String {

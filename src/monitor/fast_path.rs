@@ -56,8 +56,8 @@ impl FastPathCheck {
         Self { mask, expected: self.expected | set, canary, ..self }
     }
 
-    /// For a rung on which every hit must ask the kernel.
-    pub(super) fn never_passing(self) -> Self {
+    /// For a rung on which every hit must ask the kernel, and for a cache that records each.
+    pub(crate) fn never_passing(self) -> Self {
         Self { mask: 0, ..self }
     }
 

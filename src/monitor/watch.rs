@@ -13,6 +13,8 @@ pub(crate) enum Coverage {
     Watched,
     /// As `Watched`, but hits may have to catch up: ask [`Watch::needs_catch_up`].
     WatchedLate,
+    /// Unwatchable, unless the program answers for what cannot be seen of shared memory.
+    Shared,
     Unwatchable,
     Unmapped,
 }
@@ -80,6 +82,12 @@ pub(crate) trait Watch: Send + Sync {
     fn distrust(&self, _region: Region) {}
 
     fn rung(&self) -> Rung;
+
+    /// The rung that requests have last found, without a system call. `None` while that is in doubt, and if
+    /// it cannot change.
+    fn settled_rung(&self) -> Option<Rung> {
+        None
+    }
 
     fn reason(&self) -> String;
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod cancel;
 mod cgroup;
+pub(crate) mod checked_fd;
 pub(crate) mod exit;
 pub(crate) mod futex;
 pub(crate) mod huge_pages;

@@ -34,7 +34,7 @@ macro_rules! settings {
         $name:ident($argument:ident: $type:ty) in $scope:ident, $syntax:path, $default:tt, $summary:literal;
     )*) => {
         /// `None` is a setting that nobody has set.
-        #[derive(Clone, Copy, Debug, Default)]
+        #[derive(Clone, Debug, Default)]
         pub(crate) struct Settings {
             $(pub(super) $name: Option<$type>,)*
         }
@@ -42,7 +42,7 @@ macro_rules! settings {
         /// A getter that is never called is a setting that does nothing, and a warning.
         impl Settings {
             $(pub(crate) fn $name(&self) -> $type {
-                self.$name.unwrap_or_else(|| settings!(@default $syntax, $default))
+                Option::clone(&self.$name).unwrap_or_else(|| settings!(@default $syntax, $default))
             })*
         }
 

@@ -1,5 +1,6 @@
 //! Values as people type them.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -12,15 +13,21 @@ const NO_LIMIT: [&str; 7] = ["unlimited", "off", "no", "none", "inf", "infinity"
 pub(super) struct Syntax<T> {
     /// The forms that it takes, for messages and help.
     pub(super) forms: &'static str,
-    /// It is given trimmed lower-case text.
+    /// It is given trimmed text, in lower case unless it `keeps_case`.
     pub(super) parse: fn(&str) -> Option<T>,
+    keeps_case: bool,
 }
 
 impl<T> Syntax<T> {
+    const fn new(forms: &'static str, parse: fn(&str) -> Option<T>) -> Self {
+        Self { forms, parse, keeps_case: false }
+    }
+
     /// `name` is for the message.
     pub(super) fn read(&self, name: &str, value: &str) -> Result<T, String> {
         // Quotes survive in files of variables that no shell reads.
-        let text = value.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
+        let text = value.trim().trim_matches(['"', '\'']).trim();
+        let text = if self.keeps_case { text.to_owned() } else { text.to_ascii_lowercase() };
         (self.parse)(&text).ok_or_else(|| {
             let has_separator = text.rsplit_once([',', '.', ' ']).is_some_and(|(_, last)| {
                 last.len() == 3 && last.bytes().all(|byte| byte.is_ascii_digit())
@@ -33,23 +40,24 @@ impl<T> Syntax<T> {
 }
 
 pub(super) const SWITCH: Syntax<bool> =
-    Syntax { forms: "on or off (also yes, no, true, false, 1, 0)", parse: switch };
-pub(super) const BYTES: Syntax<usize> = Syntax {
-    forms: "a size such as 4096, 512M, 512 MB or 1.5GiB (units are powers of 1024), or unlimited",
-    parse: bytes,
-};
-pub(super) const ALIGNMENT: Syntax<usize> = Syntax {
-    forms: "a power of two such as 4096, 64k or 2MiB",
-    parse: |text| bytes(text).filter(|bytes| bytes.is_power_of_two()),
-};
+    Syntax::new("on or off (also yes, no, true, false, 1, 0)", switch);
+pub(super) const BYTES: Syntax<usize> = Syntax::new(
+    "a size such as 4096, 512M, 512 MB or 1.5GiB (units are powers of 1024), or unlimited",
+    bytes,
+);
+pub(super) const ALIGNMENT: Syntax<usize> =
+    Syntax::new("a power of two such as 4096, 64k or 2MiB", |text| {
+        bytes(text).filter(|bytes| bytes.is_power_of_two())
+    });
 pub(super) const COUNT: Syntax<usize> =
-    Syntax { forms: "a whole number such as 1000 or 64k (k is 1024), or unlimited", parse: count };
+    Syntax::new("a whole number such as 1000 or 64k (k is 1024), or unlimited", count);
 pub(super) const TIMEOUT: Syntax<Option<Duration>> =
-    Syntax { forms: "a time such as 500ms, 30s, 1.5min or 2h, or off", parse: timeout };
-pub(super) const MONITOR: Syntax<Monitor> = Syntax {
-    forms: "auto, hooks, userfaultfd or external (also hooks+userfaultfd, none)",
-    parse: monitor,
-};
+    Syntax::new("a time such as 500ms, 30s, 1.5min or 2h, or off", timeout);
+pub(super) const MONITOR: Syntax<Monitor> =
+    Syntax::new("auto, hooks, userfaultfd or external (also hooks+userfaultfd, none)", monitor);
+
+pub(super) const FILE: Syntax<Option<PathBuf>> =
+    Syntax { forms: "a file's name, on for pincache.trace, or off", parse: file, keeps_case: true };
 
 impl FromStr for Monitor {
     type Err = Error;
@@ -68,6 +76,13 @@ fn monitor(text: &str) -> Option<Monitor> {
         "none" => Some(Monitor::Unwatched),
         "external" => Some(Monitor::External),
         _ => None,
+    }
+}
+
+fn file(text: &str) -> Option<Option<PathBuf>> {
+    match switch(&text.to_ascii_lowercase()) {
+        Some(on) => Some(on.then(|| "pincache.trace".into())),
+        None => (!text.is_empty()).then(|| Some(text.into())),
     }
 }
 

@@ -1,15 +1,33 @@
 //! Combines code, environment and defaults, and refuses settings that contradict each other.
 
 use super::table::{Builder, Settings};
-use crate::budget::{Amount, Limits};
 use crate::error::Cause;
+use crate::limits::contradicts;
+use crate::os::cancel::NoCancel;
 use crate::store::Arbiter;
-use crate::{Budget, Constraints, Error, monitor, os};
+use crate::{Budget, Constraints, Error, Limits, monitor, os};
 
 impl Builder {
+    /// Makes a budget on its own, for caches to [join](Self::budget). It takes the settings that
+    /// [belong to a budget](crate::Setting::belongs_to_budget), and `process_budget`.
+    ///
+    /// ```
+    /// let budget = pincache::Cache::builder().max_bytes(1 << 30).build_budget()?;
+    /// let builder = pincache::Cache::builder().budget(&budget);
+    /// # Ok::<(), pincache::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A variable has a bad value, or settings contradict each other.
+    pub fn build_budget(self) -> Result<Budget, Error> {
+        let _no_cancel = NoCancel::new();
+        os::loader::keep_this_library_loaded();
+        Ok(self.resolve()?.1)
+    }
+
     /// The settings in force, and the budget to join.
     pub(crate) fn resolve(&self) -> Result<(Settings, Budget), Error> {
-        let mut settings = self.settings;
+        let mut settings = self.settings.clone();
         settings.fill_from_environment().map_err(Cause::Setting)?;
         let joins_process = settings.joins_process_budget(&self.settings)?;
         settings.let_code_win(&self.settings);
@@ -19,11 +37,36 @@ impl Builder {
             None if joins_process => Budget::of_process(new)?,
             None => new()?,
         };
-        if budget.shared.limits.idle_timeout.is_some() && !settings.reaper() {
-            let message = "idle_timeout contradicts reaper=off: only the reaper keeps time";
-            return Err(Cause::Setting(message.into()).into());
-        }
         Ok((settings, budget))
+    }
+}
+
+impl Budget {
+    /// Changes one limit from text, as [`Builder::set`] takes it. Otherwise it is like
+    /// [`set_limits`](Self::set_limits).
+    ///
+    /// # Errors
+    /// Also if the name is not that of a budget's setting, or the value is bad.
+    pub fn set(&self, name: &str, value: &str) -> Result<(), Error> {
+        let mut new = Settings::default();
+        new.set(name, value).map_err(Cause::Setting)?;
+        if let Some(other) = new.given().find(|setting| !setting.belongs_to_budget) {
+            let message =
+                format!("{} belongs to a cache, and cannot change once that is built", other.name);
+            return Err(Cause::Setting(message).into());
+        }
+        self.change_limits(|old| {
+            *old = Limits {
+                max_bytes: new.max_bytes.unwrap_or(old.max_bytes),
+                max_regions: new.max_regions.unwrap_or(old.max_regions),
+                max_idle_regions: new.max_idle_regions.unwrap_or(old.max_idle_regions),
+                hard_max_bytes: new.hard_max_bytes.unwrap_or(old.hard_max_bytes),
+                hard_max_regions: new.hard_max_regions.unwrap_or(old.hard_max_regions),
+                max_device_bytes: new.max_device_bytes.unwrap_or(old.max_device_bytes),
+                max_entry_bytes: new.max_entry_bytes.unwrap_or(old.max_entry_bytes),
+                idle_timeout: new.idle_timeout.unwrap_or(old.idle_timeout),
+            };
+        })
     }
 }
 
@@ -33,7 +76,7 @@ fn join(budget: &Budget, in_code: &Settings) -> Result<Budget, Cause> {
     }
     match in_code.given().find(|setting| setting.belongs_to_budget) {
         Some(setting) => Err(Cause::Setting(format!(
-            "{} contradicts a shared budget: set it on the cache that the budget came from",
+            "{} contradicts a shared budget: set it where the budget came from, or change it on the budget",
             setting.name
         ))),
         None => Ok(budget.clone()),
@@ -107,43 +150,18 @@ impl Settings {
     }
 
     fn limits(&self) -> Result<Limits, Cause> {
-        let hard = Amount {
-            bytes: self.hard_max_bytes(),
-            regions: self.hard_max_regions(),
-            ..Amount::UNLIMITED
+        let mut limits = Limits {
+            max_bytes: self.max_bytes(),
+            max_regions: self.max_regions(),
+            max_idle_regions: self.max_idle_regions(),
+            hard_max_bytes: self.hard_max_bytes(),
+            hard_max_regions: self.hard_max_regions(),
+            max_device_bytes: self.max_device_bytes(),
+            max_entry_bytes: self.max_entry_bytes(),
+            idle_timeout: self.idle_timeout(),
         };
-        check_pair("max_bytes", self.max_bytes, hard.bytes)?;
-        check_pair("max_regions", self.max_regions, hard.regions)?;
-        Ok(Limits {
-            soft: Amount {
-                bytes: hard.bytes,
-                cacheable_bytes: self.max_bytes().min(hard.bytes),
-                device_bytes: self.max_device_bytes(),
-                regions: self.max_regions().min(hard.regions),
-            },
-            hard,
-            entry_bytes: self.max_entry_bytes(),
-            page_size: os::page_size(),
-            idle_regions: self.max_idle_regions(),
-            idle_timeout: self.idle_timeout().filter(|timeout| !timeout.is_zero()),
-        })
+        limits.idle_timeout = limits.running_timeout();
+        limits.check([self.max_bytes.is_none().then_some(limits.max_bytes), None])?;
+        Ok(limits)
     }
-}
-
-/// An unlimited soft limit just leaves it to the hard one.
-fn contradicts(soft: usize, hard: usize) -> bool {
-    soft > hard && soft != usize::MAX
-}
-
-fn check_pair(name: &str, soft: Option<usize>, hard: usize) -> Result<(), Cause> {
-    let message = match soft {
-        _ if hard == 0 => {
-            format!("hard_{name}=0 would refuse every request; for no limit say \"unlimited\"")
-        }
-        Some(soft) if contradicts(soft, hard) => {
-            format!("{name}={soft} contradicts hard_{name}={hard}: it must not be larger")
-        }
-        _ => return Ok(()),
-    };
-    Err(Cause::Setting(message))
 }

@@ -4,13 +4,15 @@
 //! manual, which `make generated` rewrites.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::declare::{Setting, settings};
-use super::parse::{ALIGNMENT, BYTES, COUNT, MONITOR, SWITCH, TIMEOUT};
+use super::parse::{ALIGNMENT, BYTES, COUNT, FILE, MONITOR, SWITCH, TIMEOUT};
 use crate::error::Cause;
-use crate::{Budget, DeviceMemory, Error, Monitor, os};
+use crate::notice::NoticeHandler;
+use crate::{Budget, DeviceMemory, Error, Monitor, Notice, os};
 
 settings! {
     leave_pinned(on: bool) in Cache, SWITCH, "on",
@@ -93,6 +95,10 @@ settings! {
     /// A cache that is given a [`budget`](Self::budget), or whose code sets one of a budget's settings, stays out of it.
     process_budget(on: bool) in Cache, SWITCH, "off",
         "Share one budget with the other caches of this process that have this on. It takes its limits from the environment.";
+
+    /// The caches of a process that name the same file share it. It has addresses and lengths, and never the contents of a buffer.
+    trace(file: Option<PathBuf>) in Cache, FILE, "off",
+        "Record requests and invalidations for `pincache advise`, in a file of this name with the host and the process id appended.";
 }
 
 /// Configures a [`Cache`](crate::Cache).
@@ -105,11 +111,12 @@ pub struct Builder {
     pub(super) settings: Settings,
     pub(super) budget: Option<Budget>,
     pub(crate) devices: Option<Arc<dyn DeviceMemory>>,
+    pub(crate) on_notice: Option<NoticeHandler>,
 }
 
 impl Builder {
-    /// Joins the budget of another cache. The limits and the idle timeout are then that cache's, and
-    /// setting one here is an error.
+    /// Joins a budget. The limits and the idle timeout are then that budget's, and setting one here is an
+    /// error.
     pub fn budget(mut self, budget: &Budget) -> Self {
         self.budget = Some(budget.clone());
         self
@@ -125,6 +132,21 @@ impl Builder {
     /// Lets the cache tell device memory from host memory. Without this, all is taken for host memory.
     pub fn device_memory(mut self, devices: impl DeviceMemory) -> Self {
         self.devices = Some(Arc::new(devices));
+        self
+    }
+
+    /// Has `handler` called with each [`Notice`]. With the feature `tracing` they also go to that crate, under
+    /// the target `pincache`.
+    ///
+    /// It is called as the [`Registrar`](crate::Registrar) is, and under the same rules: on any thread, and never
+    /// from inside `free()` or a hit. A change of rung, or the end of a trace, is told by the next miss or
+    /// [`collect`](crate::Cache::collect), or by the reaper.
+    ///
+    /// ```
+    /// let builder = pincache::Cache::builder().on_notice(|notice| eprintln!("pincache: {notice}"));
+    /// ```
+    pub fn on_notice(mut self, handler: impl Fn(&Notice<'_>) + Send + Sync + 'static) -> Self {
+        self.on_notice = Some(Arc::new(handler));
         self
     }
 

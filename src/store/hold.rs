@@ -10,6 +10,7 @@ use crate::entry::hazard::{HazardRecord, HazardSlot};
 use crate::entry::state::Snapshot;
 use crate::entry::{Candidate, Entry, EntryPtr, Reference};
 use crate::os::cancel::NoCancel;
+use crate::trace::Kind;
 
 /// Tells a raw hold that points to its entry from one that points to its slot.
 const REFERENCE_TAG: usize = 1;
@@ -82,6 +83,17 @@ impl Hold {
     }
 
     pub(crate) fn try_clone(&self) -> Option<Self> {
+        self.share().inspect(|_| note(Kind::Share, self.entry()))
+    }
+
+    /// The same hold as a counted reference, if there can be one more.
+    pub(crate) fn by_reference(self) -> Self {
+        let Some(reference) = self.slot.and_then(|_| self.share()) else { return self };
+        self.release_later();
+        reference
+    }
+
+    fn share(&self) -> Option<Self> {
         // SAFETY: this is a hold.
         unsafe { Reference::share(self.entry()) }.map(Self::from)
     }
@@ -99,6 +111,7 @@ impl Hold {
     /// Retires the entry, and lets go. The result is its budget, which announces `outcome`.
     pub(crate) fn revoke(self, outcome: Arc<Outcome>) -> Arc<dyn Arbiter> {
         let budget = Store::of(self.entry()).budget.clone();
+        note(Kind::Revoke, self.entry());
         budget.revoke(self.entry(), outcome);
         budget
     }
@@ -187,8 +200,14 @@ use release_reference as release;
 
 #[inline(always)]
 fn release_reference(reference: Reference, deregister: When) {
+    note(Kind::Release, reference.entry());
     Store::of(reference.entry()).hazards.clock.stamp(&reference.entry());
     if let Err(last) = reference.try_release() {
         Store::of(last.entry()).budget.clone().release(last, deregister);
     }
+}
+
+#[inline(always)]
+fn note(kind: Kind, entry: Entry<'_>) {
+    Store::of(entry).trace.inspect(|trace| trace.mark(kind, entry.id()));
 }

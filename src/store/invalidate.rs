@@ -7,9 +7,14 @@ use super::Store;
 use crate::Region;
 use crate::entry::Entry;
 use crate::monitor::{Change, Listener};
+use crate::trace::Kind;
 
 impl Listener for Store {
     fn pages_replaced(&self, region: Region, change: Change) {
+        // Even if no entry is there, since a replay with other limits may have one.
+        if let Some(trace) = self.trace.filter(|_| !matches!(change, Change::Finished { .. })) {
+            trace.note(Kind::Invalidate, 0, region, 0);
+        }
         self.invalidate_where(region, change, |_| true);
     }
 

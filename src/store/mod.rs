@@ -6,6 +6,9 @@
 pub(crate) mod callback;
 pub(crate) mod hold;
 mod invalidate;
+mod notices;
+mod registrar;
+mod stopwatch;
 #[cfg(feature = "key-table")]
 pub(crate) mod weak;
 
@@ -15,17 +18,21 @@ use std::sync::{Arc, OnceLock};
 use crossbeam_utils::CachePadded;
 
 use self::callback::Backend;
+use self::stopwatch::Stopwatch;
+use crate::Counters;
 use crate::doorbell::Doorbell;
 use crate::entry::clock::Clock;
-use crate::entry::hazard::HazardRecords;
+use crate::entry::hazard::{HazardRecords, Lookup};
 use crate::entry::thread_id::BudgetId;
 use crate::entry::{Entry, EntryPtr, Reference, Registered};
 use crate::hull::Hull;
 use crate::monitor::Watch;
+use crate::notice::Notices;
 use crate::oneshot::Oneshot;
 use crate::os::thread::ThreadId;
-use crate::stats::Counters;
+use crate::stats::CounterCells;
 use crate::sync::Counter;
+use crate::trace::Trace;
 use crate::tree::Tree;
 
 /// The result of one deregistration, for whoever waits for it.
@@ -63,9 +70,9 @@ pub(crate) trait Arbiter: Send + Sync {
 pub(crate) struct Store {
     pub(crate) tree: Tree<Registered>,
     pub(crate) hazards: HazardRecords,
-    pub(crate) counters: CachePadded<Counters>,
-    /// Written under the budget's lock.
-    pub(crate) registered_bytes: CachePadded<Counter>,
+    pub(crate) counters: CachePadded<CounterCells>,
+    /// For registering, and for deregistering.
+    stopwatches: CachePadded<[Stopwatch; 2]>,
     /// Grows as the registrar returns from deregistrations, as a sign of life. It may lose counts.
     pub(crate) unpins: CachePadded<Counter>,
     /// How many cached entries in a row have lost their pages before any hit. It may lose counts.
@@ -79,12 +86,17 @@ pub(crate) struct Store {
     pub(crate) first_failed_deregistration: OnceLock<Arc<io::Error>>,
     /// Wakes the budget's reaper, if this cache uses it.
     pub(crate) doorbell: Arc<CachePadded<Doorbell>>,
-    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) is_reaped: bool,
+    pub(crate) trace: Option<Trace>,
+    notices: CachePadded<Notices>,
+    backend: Arc<dyn Backend>,
     /// The only one that may call the backend, if it is so particular.
     pub(crate) thread: Option<ThreadId>,
     budget: Arc<dyn Arbiter>,
     /// Its place among the budget's members.
     pub(crate) member: usize,
+    /// Tells it from those that had that place before.
+    pub(crate) serial: u16,
 }
 
 /// The fields of a store that its cache provides.
@@ -93,13 +105,16 @@ pub(crate) struct Fittings {
     pub(crate) thread: Option<ThreadId>,
     pub(crate) watch: Arc<dyn Watch>,
     pub(crate) doorbell: Arc<CachePadded<Doorbell>>,
+    pub(crate) is_reaped: bool,
+    pub(crate) trace: Option<Trace>,
+    pub(crate) notices: Notices,
 }
 
 impl Store {
     pub(crate) fn new(
-        Fittings { backend, thread, watch, doorbell }: Fittings,
+        Fittings { backend, thread, watch, doorbell, is_reaped, trace, notices }: Fittings,
         budget: Arc<dyn Arbiter>,
-        member: usize,
+        (member, serial): (usize, u16),
         clock: Arc<Clock>,
     ) -> Arc<Self> {
         let mut store = Arc::<Self>::new_uninit();
@@ -109,7 +124,7 @@ impl Store {
             (&raw mut (*new).tree).write(Tree::new());
             HazardRecords::init(&raw mut (*new).hazards, clock);
             (&raw mut (*new).counters).write(CachePadded::default());
-            (&raw mut (*new).registered_bytes).write(CachePadded::default());
+            (&raw mut (*new).stopwatches).write(CachePadded::default());
             (&raw mut (*new).unpins).write(CachePadded::default());
             (&raw mut (*new).unused_deaths).write(CachePadded::default());
             (&raw mut (*new).next_coalescing).write(Counter::default());
@@ -121,12 +136,16 @@ impl Store {
             (&raw mut (*new).backend).write(backend);
             (&raw mut (*new).budget).write(budget);
             (&raw mut (*new).member).write(member);
+            (&raw mut (*new).serial).write(serial);
+            (&raw mut (*new).is_reaped).write(is_reaped);
+            (&raw mut (*new).trace).write(trace);
+            (&raw mut (*new).notices).write(CachePadded::new(notices));
             // This stops compiling when there is a new field to write above.
             let Self {
                 tree: _,
                 hazards: _,
                 counters: _,
-                registered_bytes: _,
+                stopwatches: _,
                 unpins: _,
                 unused_deaths: _,
                 next_coalescing: _,
@@ -138,6 +157,10 @@ impl Store {
                 thread: _,
                 budget: _,
                 member: _,
+                serial: _,
+                is_reaped: _,
+                trace: _,
+                notices: _,
             } = *new;
             store.assume_init()
         }
@@ -157,6 +180,15 @@ impl Store {
 
     pub(crate) fn budget_id(&self) -> BudgetId {
         self.hazards.clock.budget_id()
+    }
+
+    /// Its time depends only on the number of threads.
+    pub(crate) fn read_counters(&self) -> Counters {
+        let mut counters = self.counters.read();
+        counters.hits += self.hazards.total(Lookup::Hit);
+        counters.found += self.hazards.total(Lookup::Found);
+        counters.not_found += self.hazards.total(Lookup::NotFound);
+        counters
     }
 
     /// Whether the entry was held or remotely accessed just now. Async-signal-safe.

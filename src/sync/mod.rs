@@ -194,9 +194,18 @@ impl Counter {
         self.set(self.get() + 1);
     }
 
+    /// As [`Self::bump`]. It wraps around, so `amount` may be a negated one.
+    pub(crate) fn add(&self, amount: u64) {
+        self.set(self.get().wrapping_add(amount));
+    }
+
     /// Counts one, on any thread.
     pub(crate) fn bump_shared(&self) {
-        self.0.fetch_add(1, Relaxed);
+        self.add_shared(1);
+    }
+
+    pub(crate) fn add_shared(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
     }
 }
 

@@ -22,6 +22,12 @@ static ALLOCATOR: MappingPerAllocation = MappingPerAllocation;
 static CALLS_BY_ALL_THREADS: AtomicU64 = AtomicU64::new(0);
 thread_local!(static CALLS_BY_THIS_THREAD: Cell<u64> = const { Cell::new(0) });
 
+/// Blocks that are aligned to pages, as the process's state is.
+static PAGES_MADE: AtomicU64 = AtomicU64::new(0);
+static LIVE_PAGES: AtomicU64 = AtomicU64::new(0);
+static RACERS: AtomicU64 = AtomicU64::new(0);
+thread_local!(static IS_RACING: Cell<bool> = const { Cell::new(false) });
+
 fn count_call() {
     CALLS_BY_ALL_THREADS.fetch_add(1, SeqCst);
     CALLS_BY_THIS_THREAD.set(CALLS_BY_THIS_THREAD.get() + 1);
@@ -31,6 +37,14 @@ fn count_call() {
 unsafe impl GlobalAlloc for MappingPerAllocation {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count_call();
+        if layout.align() >= page_size() && IS_RACING.get() {
+            LIVE_PAGES.fetch_add(1, SeqCst);
+            PAGES_MADE.fetch_add(1, SeqCst);
+            // Each thread has found that the process has no state yet, and is making it.
+            while PAGES_MADE.load(SeqCst) < RACERS.load(SeqCst) {
+                std::thread::yield_now();
+            }
+        }
         // What is left of this stays mapped, and is never touched.
         let slack = layout.align().saturating_sub(page_size());
         let (len, protection, flags) = (
@@ -47,6 +61,7 @@ unsafe impl GlobalAlloc for MappingPerAllocation {
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         count_call();
+        LIVE_PAGES.fetch_sub((layout.align() >= page_size() && IS_RACING.get()).into(), SeqCst);
         // SAFETY: `alloc` made this mapping.
         unsafe { libc::munmap(block.cast(), layout.size()) };
     }
@@ -129,6 +144,36 @@ fn a_hook_neither_allocates_nor_frees() {
 fn the_userfaultfd_reader_neither_allocates_nor_frees() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
         check_invalidation(stage, |_, memory, region| memory.unmap_inline(region))
+    });
+}
+
+#[test]
+fn a_traced_hook_does_not_either() {
+    let directory = std::env::temp_dir().join(format!("pincache-hooks-{}", std::process::id()));
+    let child =
+        Child::new("traced").env("PINCACHE_TRACE", directory.join("trace").to_str().unwrap());
+    let is_parent = std::env::var_os("PINCACHE_TRACE").is_none();
+    is_parent.then(|| std::fs::create_dir(&directory).unwrap());
+    child.run(|| {
+        let stage = Stage::reach(Rung::HooksAndUserfaultfd);
+        stage
+            .into_iter()
+            .for_each(|it| check_invalidation(it, |_, memory, region| memory.unmap(region)));
+    });
+    std::fs::remove_dir_all(directory).unwrap();
+}
+
+/// A leak checker would fail the program for it.
+#[test]
+fn threads_that_race_to_make_the_first_budget_leak_nothing() {
+    isolated(|| {
+        RACERS.store(3, SeqCst);
+        in_parallel(3, |_| {
+            IS_RACING.set(true);
+            drop(Cache::builder().process_budget(true).build_budget().unwrap());
+        });
+        // The monitors' state, and the place of the process's budget.
+        assert_eq!(LIVE_PAGES.load(SeqCst), 2);
     });
 }
 

@@ -11,6 +11,7 @@ mod address_reuse;
 mod allocators;
 mod churn;
 mod descriptors;
+mod explaining;
 mod forking;
 mod host_program;
 mod kinds_of_memory;

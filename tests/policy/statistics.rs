@@ -1,9 +1,12 @@
 //! The counters, the listing of entries, and the line printed at close.
 
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
 use pincache::{Access, EntryStatus, Memory, Mode, Usage};
 
 use crate::support::*;
-use crate::{counting, os_error, unlimited};
+use crate::{counting, os_error, quiet, unlimited};
 
 #[test]
 fn each_event_moves_its_own_counter() {
@@ -51,11 +54,65 @@ fn every_statistic_can_move() {
     drop(idle);
 
     let stats = cache.stats();
-    let unmoved: Vec<_> = stats.iter().filter(|(_, value)| *value == 0).collect();
+    // The tests of `reasons` move each of those.
+    let is_unmoved = |(name, value): &(&str, u64)| *value == 0 && !name.starts_with("misses_");
+    let unmoved: Vec<_> = stats.iter().filter(is_unmoved).collect();
     assert_eq!(unmoved, []);
     let pairs: Vec<_> = stats.iter().map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(stats.to_string(), pairs.join(" "));
     drop((held, dead, uncached));
+}
+
+#[test]
+fn the_counters_are_the_statistics_that_need_no_walk() {
+    let (cache, memory) = (counting(unlimited().max_regions(2)), Mapping::new(16));
+    for (first, count) in [(0, 1), (2, 2), (5, 3), (5, 3)] {
+        cache.use_once(memory.span(first, count));
+    }
+    let (counters, stats) = (cache.counters(), cache.stats());
+    assert_eq!([counters.registrations, counters.pinned_regions, counters.hits], [3, 2, 1]);
+    assert_eq!([counters.registered_bytes, counters.pinned_bytes], [6, 5].map(|n| pages(n) as u64));
+    assert!(counters.iter().all(|counter| stats.iter().any(|it| it == counter)));
+    assert_eq!(stats.iter().count() - counters.iter().count(), 8);
+}
+
+/// A sleep lasts at least as long as asked, so these bounds hold at any speed.
+#[test]
+fn the_registrars_time_is_counted_for_each_direction() {
+    let nap = |milliseconds| {
+        sleep(Duration::from_millis(milliseconds));
+        Ok(())
+    };
+    let backend = Backend::counting().on_register(move |_| nap(3)).on_deregister(move || nap(2));
+    let (cache, memory, began) =
+        (unlimited().build(backend).unwrap(), Mapping::new(1), Instant::now());
+    (0..3).for_each(|_| _ = cache.use_once(memory.all()));
+    let before = cache.counters();
+    assert!(before.register_nanoseconds >= 3_000_000 && before.deregister_nanoseconds == 0);
+    cache.flush();
+    let after = cache.counters();
+    assert_eq!(after.register_nanoseconds, before.register_nanoseconds);
+    assert!(after.deregister_nanoseconds >= 2_000_000);
+    let both = after.register_nanoseconds + after.deregister_nanoseconds;
+    assert!(u128::from(both) <= began.elapsed().as_nanos());
+}
+
+#[test]
+fn a_budgets_totals_take_in_caches_that_have_gone() {
+    let budget = unlimited().build_budget().unwrap();
+    let [one, other] = [(); 2].map(|()| counting(quiet().budget(&budget)));
+    let memory = Mapping::new(4);
+    one.warm(memory.span(0, 3));
+    other.warm(memory.span(0, 2));
+    one.finish();
+    other.warm(memory.span(3, 1));
+    let totals = budget.counters();
+    assert_eq!(
+        [totals.hits, totals.misses, totals.misses_first_use, totals.pinned_regions],
+        [3, 3, 3, 2]
+    );
+    let bytes = [totals.registered_bytes, totals.peak_bytes, totals.pinned_bytes];
+    assert_eq!(bytes, [6, 5, 3].map(|count| pages(count) as u64));
 }
 
 #[test]

@@ -51,16 +51,19 @@ impl Mapping {
 
     /// As `new`, at a multiple of its length, which is a power of two.
     pub fn aligned(page_count: usize) -> Self {
-        let len = pages(page_count);
-        // The candidates that are not taken stay mapped until one is, so that each has another address.
-        let mut rejected = Vec::new();
-        loop {
-            let candidate = Self::new(page_count);
-            if candidate.all().addr().is_multiple_of(len) {
-                return candidate;
+        let (len, wider) =
+            (pages(page_count), std::mem::ManuallyDrop::new(Self::new(2 * page_count)));
+        let inner = Region::new(wider.0.addr().next_multiple_of(len), len);
+        let (start, end) = (wider.0.addr() - pages(1), wider.0.end() + pages(1));
+        // SAFETY: all of it is within what `new` has reserved, and nothing uses it yet.
+        unsafe {
+            for guard in [inner.addr() - pages(1), inner.end()] {
+                libc::mprotect(guard as _, pages(1), libc::PROT_NONE);
             }
-            rejected.extend([candidate, Self::new(1)]);
+            libc::munmap(start as _, inner.addr() - pages(1) - start);
+            libc::munmap((inner.end() + pages(1)) as _, end - inner.end() - pages(1));
         }
+        Self(inner)
     }
 
     /// Puts new private memory in the place of `part`.

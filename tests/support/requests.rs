@@ -1,6 +1,6 @@
 //! Short names for the requests that tests make all the time.
 
-use pincache::{Access, Cache, Error, Mode, Options, Region, Registration};
+use pincache::{Access, Cache, Error, MissReason, Mode, Options, Region, Registration};
 
 use super::{Backend, Ledger, fill};
 
@@ -12,6 +12,9 @@ pub const READ: Options = Options::new(Access::LOCAL_READ);
 pub trait Requests {
     fn request(&self, region: Region, access: Access, mode: Mode) -> Result<Held, Error>;
     fn backend(&self) -> &Backend;
+
+    /// Explains a request and then makes it. Both must come to `reason`, and the explanation have `words`.
+    fn expect(&self, region: Region, options: Options, reason: Option<MissReason>, words: &str);
 
     /// Closes the cache, and checks that everything was deregistered exactly once.
     fn finish(self);
@@ -91,6 +94,25 @@ impl Requests for TestCache {
 
     fn backend(&self) -> &Backend {
         self.registrar()
+    }
+
+    #[track_caller]
+    fn expect(&self, region: Region, options: Options, reason: Option<MissReason>, words: &str) {
+        let requests = || {
+            let is_wanted = |(name, _): &(&str, u64)| *name == "hits" || name.starts_with("misses");
+            self.counters().iter().filter(is_wanted).collect::<Vec<_>>()
+        };
+        let (before, calls) = (requests(), self.ledger().calls());
+        let explanation = self.explain(region, options).unwrap();
+        assert_eq!(explanation.miss(), reason, "{explanation}");
+        assert!(explanation.to_string().contains(words), "{explanation}");
+        assert_eq!((requests(), self.ledger().calls()), (before.clone(), calls));
+
+        drop(self.acquire(region, options).unwrap());
+        let moved =
+            requests().into_iter().filter(|now| !before.contains(now)).map(|(name, _)| name);
+        let expected = reason.map_or("hits".into(), |reason| format!("misses misses_{reason}"));
+        assert_eq!(moved.collect::<Vec<_>>().join(" "), expected);
     }
 
     #[track_caller]

@@ -164,7 +164,7 @@ static int create_cache(pincache_t **cache)
         {"process_budget", "off"},         {"max_regions", MAX_WATCHES},    {"max_bytes", "unlimited"},
         {"max_idle_regions", "unlimited"}, {"hard_max_bytes", "unlimited"}, {"hard_max_regions", "unlimited"},
         {"max_registration", "unlimited"}, {"allow_overlaps", "on"},        {"single_thread", "off"},
-        {"print_stats", "off"},
+        {"print_stats", "off"},            {"trace", "off"},
     };
     pincache_config_t *config = pincache_config_new();
     int result = 0;

@@ -157,6 +157,11 @@ says_why_no_layer_was_reached() {
         "${run[@]}" --print-stats env PINCACHE_MAX_BYTES=lots "$work/host" "$work/plugin.so"
 }
 
+traces_where_it_was_started() {
+    (cd "$work" && "${run[@]}" --trace -- sh -c 'cd / && printenv PINCACHE_TRACE') | grep -xF "$work/pincache.trace"
+    ends 2 'is a directory' "${run[@]}" --trace "$work" -- true
+}
+
 runs_a_sanitized_program() {
     "${cc[@]}" -fsanitize=address "$here/host.c" -ldl -o "$work/sanitized"
     ends 0 'libc is' "${run[@]}" "$work/sanitized"
@@ -176,5 +181,6 @@ check "libibverbs behind a plugin" serves_a_plugin libibverbs.so.1
 check "libibverbs under a wheel's name" serves_a_plugin libibverbs-0a1b2c3d.so.1
 check "nothing is patched until a layer is reached" patches_only_for_a_layer
 check "it says why no layer was reached" says_why_no_layer_was_reached
+check "--trace" traces_where_it_was_started
 check "AddressSanitizer" runs_a_sanitized_program
 [ "$failures" = 0 ]

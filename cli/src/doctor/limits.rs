@@ -4,15 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use pincache::{Access, Builder, Cache, Mode, Monitor, Region};
+use pincache::{Cache, Monitor};
 use serde::Serialize;
 
-use super::witness::NoPins;
 use crate::memlock::Memlock;
 use crate::settings;
 
-/// The largest page size, and so the precision of `max_bytes`.
-const STEP: usize = 64 << 10;
 /// A limit of this many bytes or more counts as none. Version 1 of cgroups has no other way to say so.
 const BOUNDLESS: usize = 1 << 46;
 
@@ -28,16 +25,13 @@ pub struct Limits {
 
 impl Limits {
     pub fn find(memlock: &Memlock) -> Result<Self> {
-        let max_bytes = largest_kept(Cache::builder())?;
+        // An option may have overridden a bad variable for the monitor.
+        let limits = Cache::builder().monitor(Monitor::External).build_budget()?.limits()?;
+        let in_force = limits.max_bytes.min(limits.hard_max_bytes) as u64;
+        let max_bytes = Some(in_force).filter(|bytes| *bytes < BOUNDLESS as u64);
         let cgroup_bytes = cgroup_limit();
-        let is_limit =
-            |bytes: Option<u64>| bytes.map(|bytes| bytes - bytes % STEP as u64) == max_bytes;
-        let mut hard_alone = settings::defaults();
-        hard_alone.set(
-            "hard_max_bytes",
-            settings::given("hard_max_bytes").as_deref().unwrap_or("unlimited"),
-        )?;
-        let max_bytes_origin = if max_bytes.is_some() && largest_kept(hard_alone)? == max_bytes {
+        let is_limit = |bytes: Option<u64>| bytes == max_bytes;
+        let max_bytes_origin = if max_bytes == Some(limits.hard_max_bytes as u64) {
             format!("from {}", settings::variable("hard_max_bytes"))
         } else if settings::given("max_bytes").is_some() {
             format!("from {}", settings::variable("max_bytes"))
@@ -59,34 +53,6 @@ impl Limits {
             max_mappings: number_in(Path::new("/proc/sys/vm/max_map_count")),
         })
     }
-}
-
-/// The largest range that stays cached under the builder's limits on bytes, or `None` if any does.
-fn largest_kept(builder: Builder) -> Result<Option<u64>> {
-    // The external monitor inspects nothing, so the ranges need not exist.
-    let cache = builder
-        .monitor(Monitor::External)
-        .leave_pinned(true)
-        .max_regions(usize::MAX)
-        .max_idle_regions(usize::MAX)
-        .idle_timeout(None)
-        .print_stats(false)
-        .build(NoPins)?;
-    let is_kept = |steps: usize| {
-        let region = Region::new(STEP, steps * STEP);
-        // SAFETY: `NoPins` gives nobody access to the memory.
-        drop(unsafe { cache.register_raw(region, Access::LOCAL_READ, Mode::Cached) });
-        cache.flush() > 0
-    };
-    let (mut kept, mut too_large) = (0, BOUNDLESS / STEP);
-    if is_kept(too_large) {
-        return Ok(None);
-    }
-    while too_large - kept > 1 {
-        let middle = kept.midpoint(too_large);
-        *(if is_kept(middle) { &mut kept } else { &mut too_large }) = middle;
-    }
-    Ok(Some((kept * STEP) as u64))
 }
 
 /// The tightest memory limit of this process's control groups and their ancestors, in either version.

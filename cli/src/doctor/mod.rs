@@ -36,7 +36,8 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<Report> {
     let peers = Peers::find();
     // The experiments override settings, so only this shows whether a program would get a cache at all.
-    crate::builder(options.monitor).print_stats(false).build(NoPins)?;
+    crate::builder(options.monitor).print_stats(false).trace(None).build(NoPins)?;
+    settings::check_trace()?;
     let from_variable = match (options.monitor, settings::given("monitor")) {
         (None, Some(name)) => Some(name.parse()?),
         _ => None,

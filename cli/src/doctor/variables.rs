@@ -20,8 +20,9 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub fn advice() -> Result<Vec<String>> {
     let mut advice = Vec::from_iter(unknown());
     // The rest of the report is the monitor's trial, and an option may have overridden its variable.
-    // The process's budget has only the limits of the other variables, and refuses those of a trial.
-    let is_tried = |it: &&Setting| !["monitor", "process_budget"].contains(&it.name);
+    // The process's budget has only the limits of the other variables, and refuses those of a trial. A
+    // trace would be left behind.
+    let is_tried = |it: &&Setting| !["monitor", "process_budget", "trace"].contains(&it.name);
     for Setting { name, .. } in Setting::all().iter().filter(is_tried) {
         if let Some(value) = settings::given(name)
             && let Some(harm) = harm_of(name, &value)?

@@ -33,6 +33,7 @@ impl Witness {
                 .hard_max_bytes(usize::MAX)
                 .idle_timeout(None)
                 .print_stats(false)
+                .trace(None)
                 .build(NoPins)?,
         ))
     }

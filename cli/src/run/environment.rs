@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::{env, fmt, process};
 
 use anyhow::{Result, ensure};
@@ -39,7 +40,7 @@ const NO_GRDMA: Variable = ("OMPI_MCA_rcache", "^grdma");
 pub struct Environment(pub BTreeMap<&'static str, Option<OsString>>);
 
 impl Environment {
-    pub fn new(options: &Options, installation: &Installation) -> Self {
+    pub fn new(options: &Options, installation: &Installation, trace: Option<PathBuf>) -> Self {
         let mut it = Self::default();
         // Last, since a sanitizer's runtime or an allocator may need to be first.
         let libraries = installation.libraries.iter().map(|library| library.as_os_str());
@@ -49,6 +50,7 @@ impl Environment {
         it.set("ASAN_OPTIONS", joined(any_order, items("ASAN_OPTIONS", b":")));
         it.set_default("PINCACHE_PROCESS_BUDGET", "on");
         it.pass_on(options);
+        trace.into_iter().for_each(|stem| it.set("PINCACHE_TRACE", stem));
         // A job script may have put a stack on pincache that this command leaves out.
         let is_nested =
             items("LD_PRELOAD", b" :").contains(&installation.libraries[0].clone().into());

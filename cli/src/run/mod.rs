@@ -5,6 +5,7 @@ mod exec;
 mod installation;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -26,6 +27,9 @@ pub struct Options {
     /// At exit, print a line for each layer that was reached, or why none was
     #[arg(long)]
     print_stats: bool,
+    /// Record each process's requests for `pincache advise`, in FILE.HOST.PID [default: pincache.trace]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "pincache.trace")]
+    trace: Option<PathBuf>,
     /// Also cache verbs regions with remote rights, whose keys then outlive ibv_dereg_mr
     #[arg(long)]
     cache_remote: bool,
@@ -73,7 +77,8 @@ pub fn run(options: &Options, json: bool) -> Result<ExitCode> {
 
 fn environment_for(options: &Options) -> Result<Environment> {
     check_settings()?;
-    let environment = Environment::new(options, &Installation::find()?);
+    let trace = options.trace.as_deref().map(settings::trace_stem).transpose()?;
+    let environment = Environment::new(options, &Installation::find()?, trace);
     if options.print_env {
         environment.check_printable()?;
     }
@@ -87,7 +92,8 @@ fn check_settings() -> Result<()> {
             Cache::builder().set(name, &value).with_context(|| settings::variable(name))?;
         }
     }
-    let mut builder = Cache::builder().monitor(Monitor::External).print_stats(false);
+    settings::check_trace()?;
+    let mut builder = Cache::builder().monitor(Monitor::External).print_stats(false).trace(None);
     // A process's first thread makes glibc take over a signal, which the program may have to inherit.
     if settings::given("reaper").is_none() {
         builder = builder.reaper(false);

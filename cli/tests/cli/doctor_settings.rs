@@ -34,7 +34,7 @@ fn added_advice(setting: &str, value: &str, plain: &Value) -> Vec<String> {
 fn a_value_that_no_program_could_run_with_is_an_error() {
     for setting in Setting::all() {
         doctor()
-            .env(&variable(setting.name), "junk")
+            .env(&variable(setting.name), "/no/such/junk")
             .assert_refuses(&[&variable(setting.name), "junk"]);
     }
     for setting in ["hard_max_bytes", "hard_max_regions"] {

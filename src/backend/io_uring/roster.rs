@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 
 use super::FixedBuffers;
 use super::bell::Bell;
-use crate::{Cache, Region, Stats};
+use crate::{Cache, Counters, Region, Stats};
 
 pub(super) struct Roster {
     /// It pins for every ring if its table can be copied, and otherwise only has the budget.
@@ -26,7 +26,7 @@ pub(super) struct Roster {
 struct Members {
     present: Vec<Member>,
     /// The counters of the caches that have left.
-    past: Stats,
+    past: Counters,
 }
 
 struct Member {
@@ -66,7 +66,9 @@ impl Roster {
         let Some(mut members) = self.lock() else { return };
         let Members { present, past } = &mut *members;
         let leaving = present.extract_if(.., |member| Arc::ptr_eq(&member.bell, bell));
-        leaving.filter_map(|it| it.own_cache).for_each(|cache| add_counters(past, cache.stats()));
+        leaving
+            .filter_map(|it| it.own_cache)
+            .for_each(|cache| past.add(cache.counters().in_the_past()));
     }
 
     pub(super) fn is_short(&self) -> bool {
@@ -104,7 +106,7 @@ impl Roster {
         let Some(members) = self.lock() else { return sum };
         add_counters(&mut sum, members.past);
         for stats in members.present.iter().flat_map(|it| &it.own_cache).map(Cache::stats) {
-            add_counters(&mut sum, stats);
+            add_counters(&mut sum, stats.counters());
             add_usage(&mut sum, stats);
         }
         sum
@@ -120,25 +122,15 @@ impl Roster {
     }
 }
 
-fn add_counters(sum: &mut Stats, more: Stats) {
-    sum.hits += more.hits;
-    sum.misses += more.misses;
-    sum.found += more.found;
-    sum.not_found += more.not_found;
-    sum.evictions += more.evictions;
-    sum.invalidations += more.invalidations;
-    sum.held_unmaps += more.held_unmaps;
-    sum.merges += more.merges;
-    sum.retries += more.retries;
-    sum.failures += more.failures;
-    sum.failed_deregistrations += more.failed_deregistrations;
-    sum.peak_bytes = sum.peak_bytes.max(more.peak_bytes);
+fn add_counters(sum: &mut Stats, more: Counters) {
+    let mut counters = sum.counters();
+    counters.add(more);
+    sum.set_counters(counters);
 }
 
 fn add_usage(sum: &mut Stats, more: Stats) {
-    sum.leaked_bytes += more.leaked_bytes;
     let sums = [&mut sum.held, &mut sum.idle, &mut sum.dead, &mut sum.uncached];
-    for (sum, more) in sums.into_iter().zip([more.held, more.idle, more.dead, more.uncached]) {
+    for (sum, (_, more)) in sums.into_iter().zip(more.classes()) {
         sum.entries += more.entries;
         sum.bytes += more.bytes;
     }

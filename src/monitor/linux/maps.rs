@@ -15,8 +15,8 @@ use linux_raw_sys::general::{
     procmap_query,
 };
 
-use super::checked_fd::CheckedFd;
 use crate::monitor::kernel::{Kind, Mapping};
+use crate::os::checked_fd::CheckedFd;
 use crate::os::raw::{self, Fd};
 use crate::{Region, os};
 

@@ -1,7 +1,6 @@
 //! The real system: libc's hooks, userfaultfd, and the process's one observer.
 
 mod census;
-mod checked_fd;
 mod hooks;
 pub(super) mod ladder;
 mod maps;

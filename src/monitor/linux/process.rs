@@ -1,6 +1,6 @@
 //! The state that belongs to this process and not to a forked child.
 
-use std::alloc::{Layout, alloc};
+use std::alloc::{Layout, alloc, dealloc};
 use std::io;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
@@ -73,17 +73,27 @@ impl Process {
                     )
                 };
             }
-            // If another thread came first, a few pages are lost.
-            let _ = CURRENT.0.compare_exchange(inherited, process.as_ptr(), AcqRel, Acquire);
+            if CURRENT.0.compare_exchange(inherited, process.as_ptr(), AcqRel, Acquire).is_err() {
+                // A leak checker would report it. Only its page of status is lost.
+                // SAFETY: another thread came first, so nothing has seen this one. `new` allocated it so.
+                unsafe {
+                    process.drop_in_place();
+                    dealloc(process.as_ptr().cast(), Self::layout());
+                }
+            }
         }
+    }
+
+    fn layout() -> Layout {
+        let layout = Layout::new::<Self>();
+        layout.align_to(os::page_size()).unwrap_or(layout).pad_to_align()
     }
 
     fn new() -> io::Result<NonNull<Self>> {
         let (status, page_size) = (status_that_fork_wipes()?, os::page_size());
         // On the heap, because a leak checker follows no pointer out of a mapping that it does not know.
-        let layout = Layout::new::<Self>().align_to(page_size).map_err(io::Error::other)?;
         // SAFETY: the size is not zero.
-        let process = NonNull::new(unsafe { alloc(layout.pad_to_align()) }.cast::<Self>())
+        let process = NonNull::new(unsafe { alloc(Self::layout()) }.cast::<Self>())
             .ok_or(io::Error::from_raw_os_error(libc::ENOMEM))?;
         let observer = Observer::new(Linux::default(), status);
         // SAFETY: the block is new, and has room for one.

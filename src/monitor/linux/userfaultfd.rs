@@ -18,8 +18,8 @@ use linux_raw_sys::general::{
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use nix::unistd::gettid;
 
-use super::checked_fd::CheckedFd;
 use crate::monitor::kernel::Event;
+use crate::os::checked_fd::CheckedFd;
 use crate::os::raw::{self, Fd};
 use crate::{Region, os};
 

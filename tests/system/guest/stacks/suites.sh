@@ -234,7 +234,42 @@ hpcc_goes_wrong() {
     hpcc_found_wrong_bytes
 }
 
+# advice QUERY [OPTION]...: from the traces of hpcc's ranks.
+advice() {
+    query=$1
+    shift
+    "$stage/prefix/bin/pincache" advise --json "$@" /tmp/hpcc.trace | jq -r "$query"
+}
+
+# hpcc_gets RATE VARIABLE...: its hit rate with those is within 2 points of that.
+hpcc_gets() {
+    predicted=$1
+    shift
+    hpcc env "$@" $pml_ucx $run || return 1
+    sed -n 's/^pincache: layer=verbs .* hits=\([0-9]*\) misses=\([0-9]*\) .*/\1 \2/p' "$output" |
+        awk -v predicted="$predicted" -v settings="$*" '{ hits += $1; all += $1 + $2 } END {
+            printf "%s: predicted %.4f, got %.4f of %d requests\n", settings, predicted, hits / all, all
+            exit predicted == "" || (hits / all - predicted) ^ 2 > 0.02 ^ 2 }' >/tmp/verdict
+    status=$?
+    tee -a "$output" </tmp/verdict
+    return $status
+}
+
+hpcc_gets_what_is_recommended() {
+    settings=$(advice '.settings | to_entries[] | "\(.key)=\(.value)"')
+    hpcc_gets "$(advice .recommended.hit_rate)" $settings
+}
+
+# shellcheck disable=SC2016 # a variable of jq
+# The highest limit on the curve that costs ten points, so that repeating the traced rate would not do.
+hpcc_loses_what_is_foretold() {
+    limit=$(advice '(.recorded.hit_rate - 0.1) as $most | [.by_max_bytes[] | select(.hit_rate < $most)][-1].limit')
+    hpcc_gets "$(advice .what_if.hit_rate --set "max_bytes=$limit")" "PINCACHE_MAX_BYTES=$limit"
+}
+
 suite_hpcc() {
-    check "hpcc on pml ucx" hpcc_passes verbs $pml_ucx $run
+    check "hpcc on pml ucx" hpcc_passes verbs $pml_ucx $run --trace /tmp/hpcc.trace --
+    check "it gets the hit rate that advise predicts for its recommendation" hpcc_gets_what_is_recommended
+    check "and for a limit that is too low" hpcc_loses_what_is_foretold
     check "control: with no monitor its results are wrong" hpcc_goes_wrong $pml_ucx $blind
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
 
 use linux_raw_sys::general::{F_GETSIG, F_SETSIG, stat};
 
-use crate::os::raw::{self, Fd};
+use super::raw::{self, Fd};
 
 /// Below this, a program takes a descriptor for its standard input or output.
 const LOWEST_NUMBER: usize = 3;
@@ -16,7 +16,7 @@ const LOWEST_NUMBER: usize = 3;
 const TAG: usize = 61;
 
 #[derive(Default)]
-pub(super) struct CheckedFd {
+pub(crate) struct CheckedFd {
     /// Zero while there is none.
     number: AtomicUsize,
     device: AtomicU64,
@@ -25,7 +25,7 @@ pub(super) struct CheckedFd {
 
 impl CheckedFd {
     /// The error is an `errno`.
-    pub(super) fn adopt(&self, mut fd: Fd) -> Result<(), i32> {
+    pub(crate) fn adopt(&self, mut fd: Fd) -> Result<(), i32> {
         if fd.0 < LOWEST_NUMBER {
             let args = [fd.0, libc::F_DUPFD_CLOEXEC as usize, LOWEST_NUMBER];
             // SAFETY: it only creates a descriptor.
@@ -42,20 +42,20 @@ impl CheckedFd {
 
     /// The descriptor, unless in this thread's table its number stands for another inode. That is check
     /// enough for an `ioctl` that other files refuse.
-    pub(super) fn get(&self) -> Option<ManuallyDrop<Fd>> {
+    pub(crate) fn get(&self) -> Option<ManuallyDrop<Fd>> {
         let number = Some(self.number.load(Acquire)).filter(|number| *number != 0)?;
         let ours = (self.device.load(Relaxed), self.inode.load(Relaxed));
         may_be(identity(number), ours).then(|| ManuallyDrop::new(Fd(number)))
     }
 
     /// As [`Self::get`], and it must be the very file that we opened.
-    pub(super) fn get_tagged(&self) -> Option<ManuallyDrop<Fd>> {
+    pub(crate) fn get_tagged(&self) -> Option<ManuallyDrop<Fd>> {
         // SAFETY: it only reads a number.
         let tag = |fd: &Fd| unsafe { raw::call(libc::SYS_fcntl, [fd.0, F_GETSIG as usize]) };
         self.get().filter(|fd| may_be(tag(fd), TAG))
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         let fd = self.get_tagged();
         self.number.store(0, Release);
         drop(fd.map(ManuallyDrop::into_inner));

@@ -1,0 +1,103 @@
+//! A dry run of a request: the questions that a miss asks, with no registration and nothing counted.
+
+use std::cell::Cell;
+
+use super::Engine;
+use super::admission::{Wanted, obstacle_of};
+use super::miss::evident_obstacle;
+use crate::budget::{Amount, Bounds, BudgetGuard};
+use crate::entry::state::Lifetime;
+use crate::entry::{Candidate, Descriptor};
+use crate::error::Cause;
+use crate::explanation::Finding;
+use crate::monitor::{Claim, Coverage};
+use crate::os::cancel::NoCancel;
+use crate::{Error, Explanation, MissReason, Mode, Options, Region};
+
+impl Engine {
+    pub(crate) fn explain(&self, asked: Region, options: Options) -> Result<Explanation, Error> {
+        // It grants nothing, so any rights may be asked about.
+        let options = &Options { allows_remote: true, ..options };
+        let pages = self.check_request(asked, options)?;
+        let _no_cancel = NoCancel::new();
+        let is_monitored = options.mode != Mode::Bypass && self.watch.catch_up(pages);
+        let (own, descriptor) = self.describe(asked, pages, options)?;
+        let obstacle = &Cell::new(evident_obstacle(options.mode, is_monitored, descriptor));
+        let (lifetime, witness) = (Lifetime::Cached, None);
+        let wanted = Wanted { asked, own, descriptor, lifetime, options, witness, obstacle };
+
+        let mut budget = self.budget.lock().ok_or(Cause::Forked)?;
+        budget.postpone_deregistrations();
+        if !budget.state().is_open(&self.store) {
+            return Err(Cause::Closed.into());
+        }
+        let (miss, finding) = self.diagnose(&mut budget, wanted)?;
+        let limits = budget.state().registry.given;
+        drop(budget);
+        let finding = match miss {
+            Some(MissReason::Unwatchable) => Finding::Rung(self.watch.rung(), self.watch.reason()),
+            _ => finding,
+        };
+        Ok(Explanation::new(miss, finding, limits))
+    }
+
+    fn diagnose(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        wanted: Wanted<'_>,
+    ) -> Result<(Option<MissReason>, Finding), Error> {
+        let Wanted { asked, own, descriptor, options, .. } = wanted;
+        if let Some(obstacle) = wanted.obstacle.get() {
+            return Ok((Some(obstacle), Finding::Mode(options.mode)));
+        }
+        let survey = self.survey(budget.state(), wanted);
+        let fits = |entry: Candidate<'_>| {
+            entry.identity(entry.state.load()) == descriptor.identity
+                && (!options.is_exact || entry.is_exactly(asked, options.access))
+        };
+        if survey.cover.is_some() || self.search_where(asked, options.access, fits).is_some() {
+            return Ok((None, Finding::Nothing));
+        }
+        let (history, fate) = self.history(budget.state(), own, &survey);
+        if descriptor.identity.is_none()
+            && let Some(obstacle) = obstacle_of(self.coverage(budget, wanted)?)
+        {
+            return Ok((Some(obstacle), Finding::Nothing));
+        }
+        Ok(match self.exceeded_alone(budget.state().registry.limits, wanted) {
+            Some(finding) if self.policy.leave_pinned => (Some(MissReason::TooLarge), finding),
+            _ => (Some(history), fate.map_or(Finding::Nothing, Finding::Fate)),
+        })
+    }
+
+    /// Only an attempt tells whether pages can be watched, so afterwards they may be.
+    fn coverage(
+        &self,
+        budget: &mut BudgetGuard<'_>,
+        wanted: Wanted<'_>,
+    ) -> Result<Coverage, Error> {
+        let pages = self.pages_of(wanted.asked)?;
+        // An entry keeps the cache from closing meanwhile, and so its monitors from stopping.
+        let access = wanted.options.access.as_witness([false; 2]);
+        let descriptor = Descriptor { region: pages, access, identity: None };
+        let witness = budget.state().publish(&self.store, descriptor, 1, Lifetime::Private)?;
+        let claim = Claim { vouches: wanted.options.vouches, keeps: true };
+        let coverage = budget.unlocked(|| self.watch.query(pages, claim));
+        budget.state().abandon(witness.into());
+        match coverage {
+            Coverage::Unmapped => Err(Cause::Unmapped(wanted.asked).into()),
+            coverage => Ok(coverage),
+        }
+    }
+
+    /// The limit that the request's own entry would exceed in an empty cache.
+    fn exceeded_alone(&self, limits: Bounds, wanted: Wanted<'_>) -> Option<Finding> {
+        let Wanted { own, descriptor, options, .. } = wanted;
+        let registered = self.aligned(own).filter(|_| !options.is_exact).unwrap_or(own);
+        if registered.len() > limits.entry_bytes {
+            return Some(Finding::Oversize);
+        }
+        let cost = Amount::for_range(registered, descriptor.identity.is_some(), limits.page_size);
+        cost.lacks(Amount::default(), limits.soft).map(Finding::Exceeds)
+    }
+}

@@ -1,0 +1,134 @@
+//! What a request would do, in words that say what to change.
+
+use std::fmt;
+
+use crate::reason::{Eviction, Fate};
+use crate::{Limits, MissReason, Mode, Rung};
+
+/// The answer of [`Cache::explain`](crate::Cache::explain). `Display` says it for a person, with the
+/// limit that is in the way and what to change.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    miss: Option<MissReason>,
+    finding: Finding,
+    limits: Limits,
+}
+
+/// What is known beyond the reason.
+#[derive(Clone, Debug)]
+pub(crate) enum Finding {
+    Nothing,
+    Fate(Fate),
+    Mode(Mode),
+    Rung(Rung, String),
+    /// `max_entry_bytes`.
+    Oversize,
+    Exceeds(Eviction),
+}
+
+impl Explanation {
+    pub(crate) fn new(miss: Option<MissReason>, finding: Finding, limits: Limits) -> Self {
+        Self { miss, finding, limits }
+    }
+
+    /// Why the request would miss, or `None` if it would hit.
+    pub fn miss(&self) -> Option<MissReason> {
+        self.miss
+    }
+
+    /// The setting behind `cause` and its value, if it is a limit.
+    fn limit(&self, cause: Eviction) -> Option<String> {
+        let limits = &self.limits;
+        let lower = |name: &str, soft: usize, hard: usize| {
+            format!("{}{name}={}", if hard < soft { "hard_" } else { "" }, soft.min(hard))
+        };
+        Some(match cause {
+            Eviction::Bytes => lower("max_bytes", limits.max_bytes, limits.hard_max_bytes),
+            Eviction::Regions => lower("max_regions", limits.max_regions, limits.hard_max_regions),
+            Eviction::DeviceBytes => format!("max_device_bytes={}", limits.max_device_bytes),
+            Eviction::IdleRegions => format!("max_idle_regions={}", limits.max_idle_regions),
+            Eviction::IdleTimeout => format!("idle_timeout={:?}", limits.idle_timeout?),
+            _ => return None,
+        })
+        // One that has been lifted since is not worth naming.
+        .filter(|limit| !limit.ends_with(&format!("={}", usize::MAX)))
+    }
+
+    fn eviction(&self, f: &mut fmt::Formatter<'_>, cause: Eviction) -> fmt::Result {
+        f.write_str("its registration was evicted ")?;
+        f.write_str(match cause {
+            Eviction::Exhaustion => {
+                "because the registrar was exhausted. Raise the memlock limit (ulimit -l) or the \
+                 device's number of keys."
+            }
+            Eviction::Mappings => "because the process had too many mappings. Raise vm.max_map_count.",
+            Eviction::Overlap => {
+                "for a request that overlapped it, since overlaps are not allowed. Ask once for the whole \
+                 buffer, with all the rights that it needs."
+            }
+            Eviction::Request => {
+                "by flush, evict_one, a lower max_entry_bytes or a fork (see flush_before_fork)."
+            }
+            _ => match self.limit(cause) {
+                Some(limit) => return write!(f, "for a limit, which is now {limit}. Raise it."),
+                None => "for a limit that has been lifted since.",
+            },
+        })
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use MissReason::*;
+        let Some(reason) = self.miss else { return f.write_str("It would hit.") };
+        write!(f, "It would miss ({reason}): ")?;
+        let limit = |cause: &Eviction| self.limit(*cause).unwrap_or_else(|| "a limit".into());
+        match (reason, &self.finding) {
+            (_, Finding::Fate(Fate::Evicted(cause))) => self.eviction(f, *cause),
+            (_, Finding::Fate(Fate::CrowdedOut(cause))) => write!(
+                f,
+                "last time it was not cached, because held registrations took all of {}. Raise that, or \
+                 release them sooner.",
+                limit(cause)
+            ),
+            (_, Finding::Exceeds(cause)) => write!(
+                f,
+                "it alone exceeds {}, and is never cached. Raise that, or ask for smaller ranges.",
+                limit(cause)
+            ),
+            (_, Finding::Oversize) => write!(
+                f,
+                "it exceeds max_entry_bytes={}, and is never cached. Raise that, or ask for smaller ranges.",
+                self.limits.max_entry_bytes
+            ),
+            (_, Finding::Rung(Rung::Unwatched, why)) => {
+                write!(f, "no monitor works, so no host memory is cached: {why}")
+            }
+            (_, Finding::Rung(rung, why)) => write!(
+                f,
+                "the {rung} rung cannot watch this memory, so it is not cached. It may be unreadable, \
+                 belong to another userfaultfd, or not come from libc, or the process may be short of \
+                 mappings. Use memory from malloc or mmap. The cache is on that rung because: {why}"
+            ),
+            (_, Finding::Mode(mode)) => {
+                write!(f, "the mode {mode:?} always registers anew. Use the default mode.")
+            }
+            (Bypass, _) => f.write_str("leave_pinned is off, so nothing idle is kept. Turn it on."),
+            (Replaced, _) => f.write_str(
+                "its registration lost its pages, or was invalidated or revoked. Keep the buffer between \
+                 uses, or have the allocator keep freed memory.",
+            ),
+            (MoreRights, _) => f.write_str(
+                "it is cached, but with other rights or attributes. Ask for the same from the first request on.",
+            ),
+            (SharedMapping, _) => f.write_str(
+                "the memory is shared or backed by a file, where pages can be replaced unseen. If nothing \
+                 truncates it or punches holes in it, vouch for it or turn cache_shared_mappings on.",
+            ),
+            _ => f.write_str(
+                "no registration has covered all of it, as far as the cache remembers. The next request \
+                 caches it.",
+            ),
+        }
+    }
+}
