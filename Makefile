@@ -41,7 +41,7 @@ lint:
 	loom_tests/mutants/run.sh --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 
-# BENCH picks one of operations, scaling, transfers and grants.
+# BENCH picks one of operations, scaling, transfers, grants, traces and allocators.
 bench:
 	$(CARGO) bench --package pincache --features key-table --bench "$(or $(BENCH),*)"
 

@@ -67,6 +67,7 @@ impl Owner {
         self.workers.stop(!in_callback());
         drop(self.leave_reaper());
         self.engine.store.trace.inspect(|trace| trace.close());
+        self.engine.store.end_notices();
         if self.print_stats {
             // One write, so that the lines of several processes do not mix.
             let line = format!("pincache: {}\n", self.engine.stats());
@@ -129,8 +130,9 @@ impl Builder {
         let mut seat =
             settings.reaper().then(|| budget.reaper.take_seat(&budget.shared)).transpose()?;
         let trace = settings.trace().map(|stem| open_trace(&stem, &policy, &budget)).transpose()?;
+        let trace = trace.flatten();
         let fittings = Fittings {
-            trace: trace.flatten(),
+            trace,
             notices: Notices::new(self.on_notice, || watch.rung()),
             backend: registrar.clone(),
             thread: constraints.thread,
@@ -139,7 +141,8 @@ impl Builder {
             is_reaped: seat.is_some(),
         };
         let flushes = policy.has_reaper && settings.flush_before_fork();
-        let engine = Engine::open(policy, fittings, budget.shared.clone())?;
+        let engine = Engine::open(policy, fittings, budget.shared.clone())
+            .inspect_err(|_| _ = trace.map(Trace::close))?;
         seat.iter_mut().for_each(|seat| seat.serve(&engine, flushes));
         let owner = Owner {
             engine: engine.clone(),
@@ -406,7 +409,8 @@ impl<R: Registrar> Cache<R> {
     /// Whether [`acquire`](Self::acquire) would hit just now and, if not, why and what to change.
     ///
     /// It registers nothing, counts nothing and leaves the LRU order alone. It takes a lock, and may begin
-    /// to watch the pages, as a miss does. Remote rights need no [`allow_remote`](Options::allow_remote).
+    /// to watch the pages, or make a concurrent `close` fail as busy, as a miss does.
+    /// Remote rights need no [`allow_remote`](Options::allow_remote).
     ///
     /// # Errors
     /// As `acquire`, for what it would refuse without trying.

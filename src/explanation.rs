@@ -21,6 +21,11 @@ pub(crate) enum Finding {
     Fate(Fate),
     Mode(Mode),
     Rung(Rung, String),
+    /// The monitor cannot vouch for anything just now.
+    Busy,
+    Exact,
+    /// `hard_max_bytes`.
+    NeverFits,
     /// `max_entry_bytes`.
     Oversize,
     Exceeds(Eviction),
@@ -70,7 +75,10 @@ impl Explanation {
                 "by flush, evict_one, a lower max_entry_bytes or a fork (see flush_before_fork)."
             }
             _ => match self.limit(cause) {
-                Some(limit) => return write!(f, "for a limit, which is now {limit}. Raise it."),
+                Some(limit) => {
+                    let advice = "Raise it, unless the buffer has been freed since.";
+                    return write!(f, "for a limit, which is now {limit}. {advice}");
+                }
                 None => "for a limit that has been lifted since.",
             },
         })
@@ -90,6 +98,19 @@ impl fmt::Display for Explanation {
                 "last time it was not cached, because held registrations took all of {}. Raise that, or \
                  release them sooner.",
                 limit(cause)
+            ),
+            (_, Finding::NeverFits) => write!(
+                f,
+                "it would fail, since it alone exceeds hard_max_bytes={}. Raise that, or ask for smaller ranges.",
+                self.limits.hard_max_bytes
+            ),
+            (_, Finding::Exceeds(Eviction::Regions)) => f.write_str("max_regions=0 lets nothing be cached. Raise it."),
+            (_, Finding::Busy) => f.write_str(
+                "the monitor is busy just now, with a fork or with other threads' unmaps, so it would not be cached. \
+                 That passes by itself.",
+            ),
+            (_, Finding::Exact) => f.write_str(
+                "an exact request needs a registration with its very bounds, and there has been none.",
             ),
             (_, Finding::Exceeds(cause)) => write!(
                 f,
@@ -126,8 +147,8 @@ impl fmt::Display for Explanation {
                  truncates it or punches holes in it, vouch for it or turn cache_shared_mappings on.",
             ),
             _ => f.write_str(
-                "no registration has covered all of it, as far as the cache remembers. The next request \
-                 caches it.",
+                "no registration has covered all of it, as far as the cache remembers. Nothing needs changing \
+                 if the buffer will be used again.",
             ),
         }
     }

@@ -121,9 +121,11 @@ pub use settings::{Builder, Setting};
 pub use stats::{Counters, EntryInfo, EntryStatus, Stats, Usage};
 
 /// Runs the manual's examples as tests.
-#[cfg(all(doctest, feature = "mlock"))]
+#[cfg(all(doctest, feature = "mlock", feature = "io-uring"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/embedding-rust.md")]
 #[doc = include_str!("../docs/requests.md")]
+#[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../docs/statistics.md")]
 #[cfg_attr(feature = "verbs", doc = include_str!("../docs/verbs.md"))]
 struct Manual;

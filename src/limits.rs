@@ -28,8 +28,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Refuses what contradicts itself. A soft limit that nobody has just chosen, which is one with the
-    /// value in `unchosen`, gives way to the hard one instead.
+    /// Refuses a hard limit of zero, and a soft limit above its hard one. `unchosen` has `max_bytes` and `max_regions`
+    /// if they are defaults or as they were before: those just give way to a lower hard limit.
     pub(crate) fn check(&self, unchosen: [Option<usize>; 2]) -> Result<(), Cause> {
         let pairs = [
             ("max_bytes", self.max_bytes, self.hard_max_bytes),

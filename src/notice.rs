@@ -1,5 +1,6 @@
 //! What a cache tells the program of its own accord.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
@@ -41,20 +42,23 @@ pub(crate) type NoticeHandler = Arc<dyn Fn(&Notice<'_>) + Send + Sync>;
 /// Who hears one cache's notices, and what they have heard.
 pub(crate) struct Notices {
     pub(crate) handler: Option<NoticeHandler>,
-    /// `None` if nobody listens. It is only ever tried: its holder announces, and others leave that to it.
-    pub(crate) announced: Option<Mutex<Announced>>,
-}
-
-pub(crate) struct Announced {
-    pub(crate) rung: Rung,
-    pub(crate) trace_has_stopped: bool,
+    /// The last rung that was told, or `None` if nobody listens. Its holder tells the changes, and others leave
+    /// that to it. Only a closing cache waits for it.
+    pub(crate) rung: Option<Mutex<Rung>>,
+    pub(crate) knows_of_stopped_trace: AtomicBool,
+    /// From then on only failed deregistrations are told, of holds that outlive the cache.
+    pub(crate) is_closed: AtomicBool,
 }
 
 impl Notices {
     pub(crate) fn new(handler: Option<NoticeHandler>, rung: impl FnOnce() -> Rung) -> Self {
         let is_heard = handler.is_some() || cfg!(feature = "tracing");
-        let announced = || Mutex::new(Announced { rung: rung(), trace_has_stopped: false });
-        Self { handler, announced: is_heard.then(announced) }
+        Self {
+            handler,
+            rung: is_heard.then(|| Mutex::new(rung())),
+            knows_of_stopped_trace: AtomicBool::new(!is_heard),
+            is_closed: AtomicBool::new(false),
+        }
     }
 }
 

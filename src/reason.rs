@@ -4,26 +4,28 @@ use std::fmt;
 
 /// Why a request needed a registration of its own. Where several apply, what would also keep the new
 /// registration out of the cache comes first.
+// The numbers are those of C and of the trace format, which has room for 15.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MissReason {
-    /// No registration has covered the range, as far as the cache remembers: a budget keeps up to 32,768
-    /// of those that have gone.
-    FirstUse,
-    /// One that covered it was evicted, or found no room because all others were held.
-    Evicted,
+    /// No registration has covered the range, as far as the cache remembers: a budget knows of the last
+    /// ten to thirty thousand that have gone.
+    FirstUse = 1,
+    /// One that covered it was evicted, or found no room because all others were held. Its pages may have
+    /// been replaced since, which the cache then does not hear of.
+    Evicted = 2,
     /// One that covered it lost its pages, or was invalidated or revoked.
-    Replaced,
+    Replaced = 3,
     /// One covers it, but with other rights or attributes.
-    MoreRights,
+    MoreRights = 4,
     /// The memory is shared or backed by a file, and nobody has vouched for it.
-    SharedMapping,
+    SharedMapping = 5,
     /// No monitor can tell when its pages are replaced.
-    Unwatchable,
+    Unwatchable = 6,
     /// It would exceed a limit all by itself.
-    TooLarge,
+    TooLarge = 7,
     /// Its [`Mode`](crate::Mode), or `leave_pinned=off`, asks for that.
-    Bypass,
+    Bypass = 8,
 }
 
 impl MissReason {
@@ -56,11 +58,11 @@ pub(crate) enum Eviction {
     Regions,
     IdleRegions,
     IdleTimeout,
-    /// The registrar's.
+    /// The registrar had no room for a new entry.
     Exhaustion,
-    /// `vm.max_map_count`.
+    /// The process was near `vm.max_map_count`.
     Mappings,
-    /// The registrar refuses those.
+    /// It overlapped a new entry, which the registrar does not allow.
     Overlap,
     /// A call of the program's, or a fork.
     Request,

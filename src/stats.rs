@@ -146,7 +146,7 @@ statistics! {
     /// The registrations that the registrar has made.
     registrations: Count,
     /// The size of all the registrations that the registrar has made.
-    registered_bytes: Count,
+    bytes_registered: Count,
     /// The time that the registrar has taken to register or to refuse.
     register_nanoseconds: Count,
     /// The time that the registrar has taken to deregister.

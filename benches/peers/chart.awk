@@ -1,4 +1,4 @@
-# Draws the rows of results.awk as an SVG bar chart of ratios, each with a tick at its target.
+# Draws the rows of results.awk as an SVG bar chart of ratios.
 
 function x_of(value) {
     return LEFT + (value < MAX_RATIO ? value : MAX_RATIO) * SCALE
@@ -14,17 +14,14 @@ function box(x, y, width, height, colour) {
 
 BEGIN {
     LEFT = 350; TOP = 56; ROW = 22; SCALE = 130; MAX_RATIO = 3; WIDTH = 800
-    COLOUR["met"] = "#2a78b5"; COLOUR["missed"] = "#d9822b"; COLOUR[""] = "#9aa5b1"
 }
 
 {
     y = TOP + ROW * rows++
     bars = bars text(LEFT - 8, y + 12, "end", title ($6 == "bare" ? " *" : ""))
     if (ratio != "")
-        bars = bars box(LEFT, y, x_of(ratio) - LEFT, 15, COLOUR[verdict])
-    if (target != "-")
-        bars = bars box(x_of(target + 0) - 1, y - 2, 2, 19, "#111")
-    bars = bars text(WIDTH - 12, y + 12, "end", ratio == "" ? verdict : sprintf("%.2f", ratio))
+        bars = bars box(LEFT, y, x_of(ratio) - LEFT, 15, $6 == "bare" ? "#9aa5b1" : ratio <= 1 ? "#2a78b5" : "#d9822b")
+    bars = bars text(WIDTH - 12, y + 12, "end", ratio == "" ? "failed" : sprintf("%.2f", ratio))
 }
 
 END {
@@ -39,6 +36,6 @@ END {
     }
     printf "%s", bars
     printf "%s", text(WIDTH / 2, bottom + 22, "middle",
-        "A tick marks the target. Blue: met. Orange: missed. Grey: no target. * Ratio to the same calls with no cache.")
+        "Blue: ahead of every peer. Orange: behind one. * Grey: a ratio to the same calls with no cache.")
     print "</svg>"
 }

@@ -1,5 +1,5 @@
 # Reads the samples, sorted by value, and then the rows. For each row it sets the variables that
-# table.awk and chart.awk print: name, unit, target, ours, title, ratio ("" if unknown) and verdict.
+# table.awk and chart.awk print: name, unit, target, ours, title and ratio ("" if unknown).
 
 # The figure of one contender on this row's workload: a number, "failed", or "" if it did not run.
 function figure(contender,    key) {
@@ -32,5 +32,4 @@ NR == FNR {
             best = value
     }
     ratio = best == "" || figure(ours) == "failed" ? "" : figure(ours) / best
-    verdict = ratio == "" ? "failed" : target == "-" ? "" : ratio <= target + 0 ? "met" : "missed"
 }

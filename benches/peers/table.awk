@@ -1,4 +1,4 @@
-# Prints the rows of results.awk as a Markdown table.
+# Prints the rows of results.awk as a Markdown table, and on stderr those that are above their targets.
 
 function cell(contender,    value) {
     value = figure(contender)
@@ -8,12 +8,20 @@ function cell(contender,    value) {
 }
 
 BEGIN {
-    print "| Row | Workload | pincache | Component | UCX | UCX, limit | grdma | No cache | Floor | Ratio | Target | |"
-    print "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|---|"
+    print "| Row | Workload | pincache | Component | UCX | UCX, limit | grdma | No cache | Floor | Ratio |"
+    print "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|"
 }
 
 {
-    printf "| `%s` | %s | %s | %s | %s | %s | %s | %s | %s | %s | %s | %s |\n", name, title,
+    printf "| `%s` | %s | %s | %s | %s | %s | %s | %s | %s | %s |\n", name, title,
         ours == "component" ? "" : cell(ours), cell("component"), cell("ucx"), cell("ucx-limit"), cell("grdma"), cell("bare"), cell("floor"),
-        ratio == "" ? "" : sprintf("%.2f", ratio), target == "-" ? "" : target, verdict
+        ratio == "" ? "" : sprintf("%.2f", ratio)
+    if (ratio != "" && target != "-" && ratio > target + 0)
+        above = above sprintf(" %s %.2f (%s)", name, ratio, target)
+}
+
+END {
+    fflush()
+    if (above != "")
+        print "Above their targets:" above >"/dev/stderr"
 }

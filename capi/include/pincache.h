@@ -121,7 +121,7 @@
 #define PINCACHE_NOTICE_DEREGISTRATION_FAILED 1
 
 // pincache_monitor() has a new answer.
-#define PINCACHE_NOTICE_RUNG_CHANGED 2
+#define PINCACHE_NOTICE_MONITOR_CHANGED 2
 
 // The trace file takes no more. What it has stays readable.
 #define PINCACHE_NOTICE_TRACE_STOPPED 3
@@ -279,7 +279,7 @@ struct pincache_stats {
     uint64_t pinned_bytes;
     // All that the register callback has made.
     uint64_t registrations;
-    uint64_t registered_bytes;
+    uint64_t bytes_registered;
     // The time spent in the two callbacks.
     uint64_t register_nanoseconds;
     uint64_t deregister_nanoseconds;
@@ -698,7 +698,7 @@ int pincache_budget_get_limits(const pincache_budget_t *budget,
 // Changes one limit while the caches are in use. `name` and `value` are as in pincache_config_set().
 //
 // It deregisters what is idle beyond the new limit before it returns, so it runs the callbacks of the
-// budget's caches. What is held beyond it stays valid, and goes at its release. Gives -EDEADLK inside one of
+// budget's caches. Those of a single_thread cache wait for their thread. What is held beyond it stays valid, and goes at its release. Gives -EDEADLK inside one of
 // those callbacks, and -EINVAL for a setting of a cache, a soft limit above its hard one, or an idle_timeout
 // where a cache has no reaper. Nothing has changed then.
 int pincache_budget_set(pincache_budget_t *budget,

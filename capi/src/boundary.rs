@@ -188,7 +188,7 @@ pub(crate) unsafe fn write_numbers<T>(
     Ok(())
 }
 
-/// As `snprintf`, and zeroes the rest. It needs no memory.
+/// As `snprintf`, and zeroes the rest. It makes no copy of the text.
 ///
 /// # Safety
 /// `buffer` is null, or `size` bytes there are writable.

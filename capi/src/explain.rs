@@ -28,12 +28,8 @@ pub const PINCACHE_MISS_TOO_LARGE: u32 = 7;
 /// A flag, or leave_pinned=off, asks for a miss.
 pub const PINCACHE_MISS_BYPASS: u32 = 8;
 
-const _: () = assert!(number(MissReason::FirstUse) == PINCACHE_MISS_FIRST_USE);
-const _: () = assert!(number(MissReason::Bypass) == PINCACHE_MISS_BYPASS);
-
-const fn number(reason: MissReason) -> u32 {
-    reason as u32 + 1
-}
+const _: () = assert!(MissReason::FirstUse as u32 == PINCACHE_MISS_FIRST_USE);
+const _: () = assert!(MissReason::Bypass as u32 == PINCACHE_MISS_BYPASS);
 
 /// Tells whether pincache_register() would hit just now: `*reason` gets one of PINCACHE_MISS_*. `text`, unless it
 /// is NULL, gets as much as fits in `size` bytes of why and what to change, and a null byte. 1,024 are enough.
@@ -57,7 +53,7 @@ pub unsafe extern "C" fn pincache_explain(
         let explanation = allocating(|| cache.explain(region, options))??;
         // SAFETY: the header's rules, and the caller gave the size of its buffer.
         unsafe {
-            out.write(explanation.miss().map_or(PINCACHE_MISS_NONE, number));
+            out.write(explanation.miss().map_or(PINCACHE_MISS_NONE, |reason| reason as u32));
             write_text(explanation, text, size);
         }
         Ok(())

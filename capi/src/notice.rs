@@ -12,7 +12,7 @@ use crate::report::name_of;
 /// The deregister callback failed, so the key may still work and the pages stay pinned.
 pub const PINCACHE_NOTICE_DEREGISTRATION_FAILED: u32 = 1;
 /// pincache_monitor() has a new answer.
-pub const PINCACHE_NOTICE_RUNG_CHANGED: u32 = 2;
+pub const PINCACHE_NOTICE_MONITOR_CHANGED: u32 = 2;
 /// The trace file takes no more. What it has stays readable.
 pub const PINCACHE_NOTICE_TRACE_STOPPED: u32 = 3;
 
@@ -51,7 +51,7 @@ fn translate(notice: &Notice<'_>, message: *const c_char) -> pincache_notice {
             (it.addr, it.len) = (start_of(region), region.len());
         }
         Notice::RungChanged { from, to, .. } => {
-            it.kind = PINCACHE_NOTICE_RUNG_CHANGED;
+            it.kind = PINCACHE_NOTICE_MONITOR_CHANGED;
             (it.old_monitor, it.new_monitor) = (name_of(from), name_of(to));
         }
         Notice::TraceStopped { error, .. } => {

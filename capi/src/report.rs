@@ -65,7 +65,7 @@ pub struct pincache_stats {
     pub pinned_bytes: u64,
     /// All that the register callback has made.
     pub registrations: u64,
-    pub registered_bytes: u64,
+    pub bytes_registered: u64,
     /// The time spent in the two callbacks.
     pub register_nanoseconds: u64,
     pub deregister_nanoseconds: u64,

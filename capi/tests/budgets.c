@@ -69,7 +69,7 @@ int main(void)
     finish(&backends[0]);
     pincache_stats_t totals;
     CHECK_OK(pincache_budget_get_counters(budget, &totals, sizeof totals));
-    CHECK(totals.misses == 6 && totals.evictions == 4 && totals.registered_bytes == 6 * PAGE);
+    CHECK(totals.misses == 6 && totals.evictions == 4 && totals.bytes_registered == 6 * PAGE);
     CHECK(totals.pinned_regions == 2 && totals.peak_bytes == 4 * PAGE && totals.idle.entries == 0);
     finish(&backends[1]);
     pincache_budget_free(budget);

@@ -65,13 +65,14 @@ int main(void)
     expect(cache, one, 1, 0, 0, PINCACHE_MISS_REPLACED, "invalidated");
     expect(cache, one, 2 << 20, 0, 0, PINCACHE_MISS_TOO_LARGE, "max_entry_bytes=1048576");
     expect(cache, one, 1, 0, PINCACHE_FLAG_BYPASS, PINCACHE_MISS_BYPASS, "Bypass");
+    use(cache, one, 1);
     uint32_t reason = 99;
     CHECK_EQ(pincache_explain(cache, one, 0, 0, 0, &reason, NULL, 0), -EINVAL);
     CHECK_EQ(reason, 99);
 
     pincache_stats_t counters, stats = stats_of(cache);
     CHECK_OK(pincache_get_counters(cache, &counters, sizeof counters));
-    CHECK(counters.misses == 7 && counters.misses_first_use == 2 && counters.misses_bypass == 1);
+    CHECK(counters.misses == 8 && counters.misses_first_use == 2 && counters.misses_bypass == 1);
     CHECK(stats.idle.entries == 1 && counters.idle.entries == 0);
     counters.idle = stats.idle;
     CHECK_EQ(memcmp(&counters, &stats, sizeof stats), 0);

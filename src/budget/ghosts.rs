@@ -9,7 +9,7 @@ use crate::reason::Fate;
 
 const WAYS: usize = 8;
 const FEWEST_SETS: usize = 16;
-/// Half a MiB. [`MissReason::FirstUse`](crate::MissReason::FirstUse) tells users the number of ghosts.
+/// 768 KiB. [`MissReason::FirstUse`](crate::MissReason::FirstUse) tells users the number of ghosts.
 const MOST_SETS: usize = 4096;
 const UNIT_SHIFT: u32 = 12;
 
@@ -21,15 +21,17 @@ struct Ghost {
     len: u32,
     cache: u16,
     fate: Fate,
+    /// How many were remembered before it. It wraps around.
+    number: u32,
 }
 
-const NONE: Ghost = Ghost { first: 0, len: 0, cache: 0, fate: Fate::Replaced };
+const NONE: Ghost = Ghost { first: 0, len: 0, cache: 0, fate: Fate::Replaced, number: 0 };
 
 impl Ghost {
     fn new(cache: u16, region: Region, fate: Fate) -> Self {
         let first = (region.addr() >> UNIT_SHIFT) as u64;
         let len = region.end().div_ceil(1 << UNIT_SHIFT) as u64 - first;
-        Self { first, len: len.clamp(1, u32::MAX.into()) as u32, cache, fate }
+        Self { first, len: len.clamp(1, u32::MAX.into()) as u32, cache, fate, number: 0 }
     }
 
     /// The cells of grid `n` have 4 to the power of `n` units.
@@ -55,12 +57,14 @@ pub(crate) struct Ghosts {
     sets: Vec<[Ghost; WAYS]>,
     /// A bit for each grid that has had a ghost.
     grids: u32,
+    remembered: u32,
 }
 
 impl Ghosts {
     /// If there is no memory, it forgets another ghost or this one.
     pub(crate) fn remember(&mut self, cache: u16, region: Region, fate: Fate) {
-        let ghost = Ghost::new(cache, region, fate);
+        let ghost = Ghost { number: self.remembered, ..Ghost::new(cache, region, fate) };
+        self.remembered = self.remembered.wrapping_add(1);
         if self.sets.len() < MOST_SETS && self.would_displace(ghost) {
             self.grow();
         }
@@ -69,14 +73,15 @@ impl Ghosts {
         }
     }
 
-    /// What became of an entry that covered `region`: the latest among those of the most similar size.
+    /// What became of the latest entry that covered `region`.
     pub(crate) fn recall(&self, cache: u16, region: Region) -> Option<Fate> {
         let wanted = Ghost::new(cache, region, Fate::Replaced);
         let grids = self.grids >> wanted.grid() << wanted.grid();
-        crate::tree::set_bits(grids.into()).find_map(|grid| {
+        let found = crate::tree::set_bits(grids.into()).filter_map(|grid| {
             let set = &self.sets[self.place(cache, grid as u32, wanted.first)];
-            set.iter().find(|ghost| ghost.covers(wanted)).map(|ghost| ghost.fate)
-        })
+            set.iter().find(|ghost| ghost.covers(wanted))
+        });
+        found.min_by_key(|ghost| self.remembered.wrapping_sub(ghost.number)).map(|ghost| ghost.fate)
     }
 
     fn place(&self, cache: u16, grid: u32, unit: u64) -> usize {
@@ -157,7 +162,7 @@ mod tests {
             let is_known = |n: &usize| ghosts.recall(0, units(n * stride, 1)).is_some();
             let recent = (count - 10_000..count).filter(is_known).count();
             assert!(recent > 9_900, "{recent} with a stride of {stride}");
-            assert_eq!(size_of_val(&*ghosts.sets), 512 << 10);
+            assert_eq!(size_of_val(&*ghosts.sets), 768 << 10);
         }
     }
 }

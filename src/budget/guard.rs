@@ -36,6 +36,20 @@ struct Inner {
     room_waiters: usize,
 }
 
+impl Inner {
+    fn take_ticket(&mut self) -> u64 {
+        let ticket = self.next_ticket;
+        self.next_ticket += 1;
+        self.batches.push(ticket);
+        ticket
+    }
+
+    fn return_ticket(&mut self, ticket: u64) {
+        self.batches.retain(|other| *other != ticket);
+        self.state.notify();
+    }
+}
+
 /// What the caches with one budget share.
 pub(crate) struct BudgetShared {
     inner: Mutex<Inner>,
@@ -291,10 +305,7 @@ impl<'a> BudgetGuard<'a> {
         }
         let deregisters = self.deregisters;
         let inner = self.inner();
-        let mut batch = inner.state.take_condemned(deregisters);
-        let ticket = inner.next_ticket;
-        inner.next_ticket += 1;
-        inner.batches.push(ticket);
+        let (mut batch, ticket) = (inner.state.take_condemned(deregisters), inner.take_ticket());
 
         let (budget, mut failure) = (inner.state.registry.budget_id(), None);
         while !batch.is_empty() && self.caller != Caller::ReaperDuringExit {
@@ -329,14 +340,21 @@ impl<'a> BudgetGuard<'a> {
         let inner = self.inner();
         inner.hand_backs += u64::from(!batch.is_empty());
         iter::from_fn(|| batch.pop()).for_each(|left| inner.state.registry.list(left));
-        inner.batches.retain(|other| *other != ticket);
-        inner.state.notify();
+        inner.return_ticket(ticket);
         if !inner.state.registry.wakers.is_empty() {
             let wakers = mem::take(&mut inner.state.registry.wakers);
             self.step_out(|| {
                 wakers.into_iter().for_each(|it| _ = guarded(budget, || Waker::wake(it)))
             });
         }
+    }
+
+    /// Runs `work` as if it were a batch, so that a cache which begins to close waits for it. It must not wait
+    /// for batches itself.
+    pub(super) fn delaying_drains(&mut self, work: impl FnOnce(&mut Self)) {
+        let ticket = self.inner().take_ticket();
+        work(self);
+        self.inner().return_ticket(ticket);
     }
 
     /// Whether it is safe to wait for other calls. While a callback of this thread has yet to return

@@ -47,7 +47,7 @@ impl Amount {
         Self { bytes, cacheable_bytes: bytes, device_bytes: 0, regions: 1 }
     }
 
-    /// What entries must go for, for this to fit beside `used`, unless it does. An excess of what it does
+    /// The part of `limit` that keeps this from fitting beside `used`, if any does. An excess of what it does
     /// not need is no obstacle.
     #[inline]
     pub(crate) fn lacks(self, used: Self, limit: Self) -> Option<Eviction> {

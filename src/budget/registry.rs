@@ -38,7 +38,7 @@ pub(crate) struct Registry {
     lru: Lru,
     pub(crate) ghosts: Ghosts,
     /// The size of all registrations, and the most that it has been.
-    registered_bytes: u64,
+    pinned_bytes: u64,
     pub(super) peak_bytes: u64,
     /// All that is registered or being registered, dead entries included.
     pub(crate) pinned: Amount,
@@ -51,6 +51,8 @@ pub(crate) struct Registry {
     /// Condemned since the lock was taken, and the room that they will free.
     condemned: Batch,
     condemned_amount: Amount,
+    /// The room of all that is condemned, wherever it waits.
+    leaving: Amount,
     /// How many entries have ever been listed there.
     pub(super) condemnations: u64,
     /// How many regions were pinned when a registrar last seemed to be out of keys, unless there have been more since.
@@ -74,7 +76,7 @@ impl Registry {
             is_shrinking: false,
             lru: Lru::new(),
             ghosts: Ghosts::default(),
-            registered_bytes: 0,
+            pinned_bytes: 0,
             peak_bytes: 0,
             pinned: Amount::default(),
             leaked: Amount::default(),
@@ -82,6 +84,7 @@ impl Registry {
             wakers: Vec::new(),
             condemned: Batch::default(),
             condemned_amount: Amount::default(),
+            leaving: Amount::default(),
             charges: 0,
             condemnations: 0,
             keys: usize::MAX,
@@ -113,12 +116,12 @@ impl Registry {
     pub(super) unsafe fn complete(&mut self, entry: Entry<'_>, lifetime: Lifetime) {
         let (counters, len) = (&self.store_of(entry).counters, entry.registered().len() as u64);
         counters.registrations.bump();
-        counters.registered_bytes.add(len);
+        counters.bytes_registered.add(len);
         counters.pinned_regions.bump();
         counters.pinned_bytes.add(len);
         counters.peak_bytes.set(counters.peak_bytes.get().max(counters.pinned_bytes.get()));
-        self.registered_bytes = self.registered_bytes.wrapping_add(len);
-        self.peak_bytes = self.peak_bytes.max(self.registered_bytes);
+        self.pinned_bytes = self.pinned_bytes.wrapping_add(len);
+        self.peak_bytes = self.peak_bytes.max(self.pinned_bytes);
         if self.pinned.regions > self.keys {
             self.keys = usize::MAX;
         }
@@ -160,9 +163,10 @@ impl Registry {
         }
     }
 
-    /// Whether what is staying exceeds the limit that has been given for `cause`, one of [`LIMITED`].
+    /// Whether what is not condemned exceeds the limit that has been given for `cause`, one of [`LIMITED`].
     pub(super) fn exceeds_given_limits(&self, cause: Eviction) -> bool {
-        let (given, there) = (Bounds::new(&self.given), self.staying());
+        let (given, mut there) = (Bounds::new(&self.given), self.pinned);
+        there -= self.leaving;
         let exceeds = |part: fn(Amount) -> usize| part(there) > part(given.soft);
         match cause {
             Eviction::Bytes => exceeds(|it| it.bytes) || exceeds(|it| it.cacheable_bytes),
@@ -203,7 +207,7 @@ impl Registry {
         // evictor may have unlinked it. Taking and dropping a reference then puts it back in the LRU.
         unsafe {
             if state.is_condemned() {
-                self.list(Condemned::new(entry));
+                self.list_new(Condemned::new(entry));
             } else {
                 entry.state.add_reference();
                 self.release(Reference::from_ptr(entry.ptr()));
@@ -331,11 +335,19 @@ impl Registry {
         let accessed = tracker.is_some_and(|tracker| tracker.accesses.close());
         if !accessed {
             // SAFETY: an entry is condemned once, and has neither holds nor accesses.
-            self.list(unsafe { Condemned::new(entry) });
+            self.list_new(unsafe { Condemned::new(entry) });
         }
         !accessed
     }
 
+    fn list_new(&mut self, condemned: Condemned) {
+        if !condemned.entry().state.load().is_pending() {
+            self.leaving += self.limits.cost(condemned.entry());
+        }
+        self.list(condemned);
+    }
+
+    /// An entry that is postponed or handed back is listed more than once.
     pub(super) fn list(&mut self, condemned: Condemned) {
         if !condemned.entry().state.load().is_pending() {
             self.condemned_amount += self.limits.cost(condemned.entry());
@@ -394,6 +406,7 @@ impl Registry {
             self.wakers.extend(waiting.iter().flatten().flat_map(announce).flatten());
         }
         let (cost, len) = (self.limits.cost(entry), entry.registered().len() as u64);
+        self.leaving -= cost;
         self.deregistrations += 1;
         self.vacancies += 1;
         if let Some(failure) = failure {
@@ -406,14 +419,13 @@ impl Registry {
         self.pinned -= cost;
         counters.pinned_regions.add(1u64.wrapping_neg());
         counters.pinned_bytes.add(len.wrapping_neg());
-        self.registered_bytes = self.registered_bytes.wrapping_sub(len);
+        self.pinned_bytes = self.pinned_bytes.wrapping_sub(len);
         None
     }
 
     /// A registrar has gone, and has presumably taken along what it failed to deregister.
     pub(super) fn forget_leaks(&mut self, store: &Store, leaked: Amount) {
-        self.registered_bytes =
-            self.registered_bytes.wrapping_sub(store.counters.leaked_bytes.get());
+        self.pinned_bytes = self.pinned_bytes.wrapping_sub(store.counters.leaked_bytes.get());
         self.pinned -= leaked;
         self.leaked -= leaked;
         self.vacancies += 1;

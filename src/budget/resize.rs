@@ -8,6 +8,7 @@ use super::limits::Bounds;
 use super::registry::{LIMITED, Registry};
 use crate::error::Cause;
 use crate::reason::Eviction;
+use crate::store::callback::guarded;
 use crate::{Limits, Region};
 
 impl BudgetGuard<'_> {
@@ -45,14 +46,21 @@ impl BudgetGuard<'_> {
     }
 
     fn evict_oversize(&mut self) {
-        let stores: Vec<_> = self.state().open_stores().cloned().collect();
-        for store in &stores {
-            self.sweep(store, Region::EVERYTHING, |registry, entry| {
-                entry.registered().len() > registry.limits.entry_bytes
-                    && registry.try_evict(entry, Eviction::Request)
+        let mut next = 0;
+        loop {
+            let store = self.state().open_stores().find(|store| store.member >= next).cloned();
+            let Some(store) = store else { return };
+            next = store.member + 1;
+            // Otherwise its cache could be dropped meanwhile, and leave its registrar to this thread.
+            self.delaying_drains(|budget| {
+                budget.sweep(&store, Region::EVERYTHING, |registry, entry| {
+                    entry.registered().len() > registry.limits.entry_bytes
+                        && registry.try_evict(entry, Eviction::Request)
+                });
+                // A callback that drops a cache waits for nobody, so this may be the last of it after all.
+                _ = budget.unlocked(|| guarded(store.budget_id(), || drop(store)));
             });
         }
-        self.drop_unlocked(stores);
     }
 }
 

@@ -104,7 +104,7 @@ impl Engine {
             Coverage::Watched | Coverage::WatchedLate => {}
             refusal => {
                 if effort == Effort::Insist {
-                    wanted.obstacle.set(obstacle_of(refusal));
+                    wanted.obstacle.set(obstacle_of(refusal).or(wanted.obstacle.get()));
                 }
                 if refusal == Coverage::Unmapped {
                     return Err(Cause::Unmapped(wanted.asked).into());
@@ -246,9 +246,9 @@ impl Engine {
 
 pub(super) fn obstacle_of(coverage: Coverage) -> Option<MissReason> {
     match coverage {
-        Coverage::Watched | Coverage::WatchedLate => None,
+        Coverage::Watched | Coverage::WatchedLate | Coverage::Unmapped => None,
         Coverage::Shared => Some(MissReason::SharedMapping),
-        Coverage::Unwatchable | Coverage::Unmapped => Some(MissReason::Unwatchable),
+        Coverage::Unwatchable => Some(MissReason::Unwatchable),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::error::Cause;
 use crate::explanation::Finding;
 use crate::monitor::{Claim, Coverage};
 use crate::os::cancel::NoCancel;
-use crate::{Error, Explanation, MissReason, Mode, Options, Region};
+use crate::{Error, Explanation, MissReason, Mode, Options, Region, Rung};
 
 impl Engine {
     pub(crate) fn explain(&self, asked: Region, options: Options) -> Result<Explanation, Error> {
@@ -35,7 +35,11 @@ impl Engine {
         let limits = budget.state().registry.given;
         drop(budget);
         let finding = match miss {
-            Some(MissReason::Unwatchable) => Finding::Rung(self.watch.rung(), self.watch.reason()),
+            Some(MissReason::Unwatchable) => match self.watch.rung() {
+                rung if rung != Rung::Unwatched && !is_monitored => Finding::Busy,
+                rung => Finding::Rung(rung, self.watch.reason()),
+            },
+            Some(MissReason::FirstUse) if options.is_exact => Finding::Exact,
             _ => finding,
         };
         Ok(Explanation::new(miss, finding, limits))
@@ -94,10 +98,11 @@ impl Engine {
     fn exceeded_alone(&self, limits: Bounds, wanted: Wanted<'_>) -> Option<Finding> {
         let Wanted { own, descriptor, options, .. } = wanted;
         let registered = self.aligned(own).filter(|_| !options.is_exact).unwrap_or(own);
-        if registered.len() > limits.entry_bytes {
-            return Some(Finding::Oversize);
-        }
         let cost = Amount::for_range(registered, descriptor.identity.is_some(), limits.page_size);
-        cost.lacks(Amount::default(), limits.soft).map(Finding::Exceeds)
+        match () {
+            () if !cost.fits(Amount::default(), limits.hard) => Some(Finding::NeverFits),
+            () if registered.len() > limits.entry_bytes => Some(Finding::Oversize),
+            () => cost.lacks(Amount::default(), limits.soft).map(Finding::Exceeds),
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! release leaves the fast path too. So a cache that is not traced pays nothing on either.
 
 use super::Engine;
+use crate::store::Store;
 use crate::store::hold::Hold;
 use crate::trace::{Kind, Trace, request_terms};
 use crate::{MissReason, Options, Region};
@@ -28,7 +29,10 @@ impl Engine {
 #[cold]
 fn record(trace: Trace, kind: Kind, terms: u32, region: Region, hold: Hold) -> Hold {
     let hold = hold.by_reference();
-    let entry = hold.entry();
+    let (entry, store) = (hold.entry(), Store::of(hold.entry()));
+    if store.news_of_trace().is_some() {
+        store.doorbell.ring();
+    }
     if let Some(identity) = entry.identity(entry.state.load()) {
         trace.note(Kind::Allocation, identity.device.into(), entry.region(), identity.id);
     }

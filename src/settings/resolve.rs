@@ -9,7 +9,8 @@ use crate::{Budget, Constraints, Error, Limits, monitor, os};
 
 impl Builder {
     /// Makes a budget on its own, for caches to [join](Self::budget). It takes the settings that
-    /// [belong to a budget](crate::Setting::belongs_to_budget), and `process_budget`.
+    /// [belong to a budget](crate::Setting::belongs_to_budget), and `process_budget`. It passes over the
+    /// others, so that one builder can make the budget and [its caches](Self::without_budget_settings).
     ///
     /// ```
     /// let budget = pincache::Cache::builder().max_bytes(1 << 30).build_budget()?;

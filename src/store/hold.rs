@@ -88,8 +88,15 @@ impl Hold {
 
     /// The same hold as a counted reference, if there can be one more.
     pub(crate) fn by_reference(self) -> Self {
-        let Some(reference) = self.slot.and_then(|_| self.share()) else { return self };
-        self.release_later();
+        let Some((slot, reference)) = self.slot.and_then(|slot| Some((slot, self.share()?))) else {
+            return self;
+        };
+        let old = ManuallyDrop::new(self);
+        // Not `let_go`, which could leave a release in the trace.
+        // SAFETY: the old hold is given up here. It owns a reference if its slot was promoted, and the new one
+        // makes that a spare.
+        let _ =
+            unsafe { slot.as_ref().empty().then(|| Reference::from_ptr(old.entry).try_release()) };
         reference
     }
 

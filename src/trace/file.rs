@@ -17,6 +17,9 @@ use crate::os::raw::{self, Fd};
 
 /// One process can come to the same name again: after `exec`, or with two copies of the library.
 const MOST_NAMESAKES: u32 = 1000;
+/// A program that closes every descriptor could get ours back between a check and a write. It is given low
+/// numbers first.
+const HIGH_NUMBER: usize = 900;
 
 pub(super) struct TraceFile(CheckedFd);
 
@@ -36,8 +39,12 @@ impl TraceFile {
         };
         let file = (0..MOST_NAMESAKES).map(create).find(|result| !is_taken(result));
         let file = file.unwrap_or(Err(ErrorKind::AlreadyExists.into()))?;
-        let checked = CheckedFd::default();
-        checked.adopt(Fd(file.into_raw_fd() as usize)).map_err(io::Error::from_raw_os_error)?;
+        let (fd, checked) = (Fd(file.into_raw_fd() as usize), CheckedFd::default());
+        // SAFETY: it only creates a descriptor.
+        let high = unsafe {
+            raw::call(libc::SYS_fcntl, [fd.0, libc::F_DUPFD_CLOEXEC as usize, HIGH_NUMBER])
+        };
+        checked.adopt(high.map_or(fd, Fd)).map_err(io::Error::from_raw_os_error)?;
         Ok(Self(checked))
     }
 

@@ -38,7 +38,7 @@ impl Trace {
             return Ok(None);
         }
         let recorder = Recorder::for_stem(stem)?;
-        let trace = Self { recorder, cache: recorder.next_cache() };
+        let trace = Self { recorder, cache: recorder.open_cache() };
         trace.note(Kind::Open, 0, NOWHERE, budget as u64);
         for (number, value) in (0..).zip(settings) {
             trace.note(Kind::Setting, number, Region::new(0, *value), 0);
@@ -55,8 +55,9 @@ impl Trace {
         self.note(kind, 0, NOWHERE, extra as u64);
     }
 
+    /// Once for each that was opened.
     pub(crate) fn close(self) {
-        self.recorder.push_and_flush(Record { cache: self.cache, ..Record::bare(Kind::Close, 0) });
+        self.recorder.close_cache(self.cache);
     }
 
     pub(crate) fn failure(self) -> Option<&'static io::Error> {

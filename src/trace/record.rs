@@ -10,22 +10,22 @@ pub(super) const LONGEST_RECORD: usize = 1 + 5 * 10;
 #[repr(u8)]
 pub(crate) enum Kind {
     Open = 1,
-    Setting,
-    Close,
-    Request,
-    Find,
-    Share,
-    Release,
-    Revoke,
-    Invalidate,
-    Allocation,
-    Registered,
-    Deregistered,
-    Flush,
-    EvictOne,
-    Clock,
-    Gap,
-    Exit,
+    Setting = 2,
+    Close = 3,
+    Request = 4,
+    Find = 5,
+    Share = 6,
+    Release = 7,
+    Revoke = 8,
+    Invalidate = 9,
+    Allocation = 10,
+    Registered = 11,
+    Deregistered = 12,
+    Flush = 13,
+    EvictOne = 14,
+    Clock = 15,
+    Gap = 16,
+    Exit = 17,
 }
 
 const KINDS: usize = Kind::Exit as usize + 1;
@@ -65,7 +65,7 @@ impl Record {
 }
 
 pub(crate) fn request_terms(options: &Options, miss: Option<MissReason>) -> u32 {
-    let outcome = miss.map_or(0, |reason| 1 + reason as u32);
+    let outcome = miss.map_or(0, |reason| reason as u32);
     let rights = options.access.bits() & 0xF;
     let flags = [
         options.access.contains(Access::RELAXED_ORDERING),

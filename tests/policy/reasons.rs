@@ -14,7 +14,7 @@ fn a_first_use_is_followed_by_hits_on_any_part() {
     cache.expect(memory.span(0, 4), READ, Some(FirstUse), "no registration has covered");
     cache.expect(memory.span(1, 2), READ, None, "would hit");
     cache.expect(memory.span(3, 2), READ, Some(FirstUse), "all of it");
-    cache.expect(memory.span(1, 2), READ.exact(), Some(FirstUse), "");
+    cache.expect(memory.span(1, 2), READ.exact(), Some(FirstUse), "very bounds");
     cache.expect(memory.span(1, 2), READ.exact(), None, "");
 }
 
@@ -82,6 +82,28 @@ fn replaced_pages_are_known_whether_or_not_their_entry_has_gone() {
 }
 
 #[test]
+fn the_latest_fate_counts_whatever_the_sizes() {
+    let (cache, memory) = (counting(unlimited()), Mapping::new(64));
+    cache.use_once(memory.span(0, 1));
+    cache.flush();
+    cache.use_once(memory.all());
+    cache.invalidate(memory.all());
+    cache.collect();
+    cache.expect(memory.span(0, 1), READ, Some(Replaced), "");
+}
+
+#[test]
+fn a_request_that_would_fail_says_so() {
+    let (cache, memory) =
+        (counting(quiet().max_bytes(1).hard_max_bytes(pages(1))), Mapping::new(2));
+    let text = cache.explain(memory.all(), READ).unwrap().to_string();
+    assert!(
+        text.contains(&format!("fail, since it alone exceeds hard_max_bytes={}", pages(1))),
+        "{text}"
+    );
+}
+
+#[test]
 fn the_past_of_one_cache_is_not_that_of_another() {
     let (budget, memory) = (unlimited().build_budget().unwrap(), Mapping::new(1));
     for _ in 0..3 {
@@ -114,6 +136,7 @@ fn what_is_never_cached_says_so_from_the_first_request_on() {
     for (builder, options, reason, words) in [
         (unlimited().max_entry_bytes(limit), READ, TooLarge, &*format!("max_entry_bytes={limit}")),
         (quiet().max_bytes(limit), READ, TooLarge, &*format!("max_bytes={limit}")),
+        (unlimited().max_regions(0), READ, TooLarge, "max_regions=0 lets nothing"),
         (unlimited(), READ.mode(Mode::Bypass), Bypass, "Bypass"),
         (unlimited(), READ.mode(Mode::Persistent), Bypass, "Persistent"),
         (quiet().max_bytes(limit).leave_pinned(false), READ, Bypass, "leave_pinned"),

@@ -55,6 +55,38 @@ fn what_is_held_beyond_a_lower_limit_stays_until_its_release() {
     }
 }
 
+#[test]
+fn what_is_only_waiting_for_its_deregistration_is_no_reason_to_evict_more() {
+    let (cache, memory) = (counting(unlimited().single_thread(true)), Mapping::for_buffers(1000));
+    (0..1000).for_each(|index| _ = cache.use_once(memory.buffer(index)));
+    in_parallel(1, |_| cache.budget().set("max_regions", "800").unwrap());
+    cache.collect();
+    assert_eq!(cache.ledger().live_count(), 800);
+
+    let cache = counting(unlimited());
+    let held: Vec<_> = (0..100).map(|index| cache.hold(memory.buffer(index))).collect();
+    cache.budget().set("max_regions", "90").unwrap();
+    held.into_iter().for_each(Held::release_later);
+    cache.collect();
+    assert_eq!(cache.ledger().live_count(), 90);
+}
+
+#[test]
+fn a_change_keeps_no_registrar_past_the_drop_of_its_cache() {
+    let (gate, memory) = (Gate::closed(), Mapping::for_buffers(200));
+    let slow = unlimited().build(Backend::counting().stalling_deregister(&gate)).unwrap();
+    let registrar = Arc::new(Backend::counting());
+    let other = quiet().budget(&slow.budget()).build(registrar.clone()).unwrap();
+    (0..200).for_each(|index| _ = slow.use_once(memory.buffer(index)));
+    std::thread::scope(|scope| {
+        scope.spawn(|| slow.budget().set("max_entry_bytes", "1").unwrap());
+        gate.await_arrivals(1);
+        scope.spawn(|| gate.open_after_a_pause());
+        drop(other);
+        assert_eq!(Arc::strong_count(&registrar), 1);
+    });
+}
+
 /// An entry must give back what it was charged, and not what it would be charged now.
 #[test]
 fn the_accounts_stay_right_when_the_largest_entry_changes() {

@@ -71,7 +71,7 @@ fn the_counters_are_the_statistics_that_need_no_walk() {
     }
     let (counters, stats) = (cache.counters(), cache.stats());
     assert_eq!([counters.registrations, counters.pinned_regions, counters.hits], [3, 2, 1]);
-    assert_eq!([counters.registered_bytes, counters.pinned_bytes], [6, 5].map(|n| pages(n) as u64));
+    assert_eq!([counters.bytes_registered, counters.pinned_bytes], [6, 5].map(|n| pages(n) as u64));
     assert!(counters.iter().all(|counter| stats.iter().any(|it| it == counter)));
     assert_eq!(stats.iter().count() - counters.iter().count(), 8);
 }
@@ -111,7 +111,7 @@ fn a_budgets_totals_take_in_caches_that_have_gone() {
         [totals.hits, totals.misses, totals.misses_first_use, totals.pinned_regions],
         [3, 3, 3, 2]
     );
-    let bytes = [totals.registered_bytes, totals.peak_bytes, totals.pinned_bytes];
+    let bytes = [totals.bytes_registered, totals.peak_bytes, totals.pinned_bytes];
     assert_eq!(bytes, [6, 5, 3].map(|count| pages(count) as u64));
 }
 

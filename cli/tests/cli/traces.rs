@@ -68,6 +68,21 @@ fn a_full_disk_stops_the_trace_and_not_the_program() {
 }
 
 #[test]
+fn the_end_of_a_trace_is_told_although_nothing_misses() {
+    for settings in [&[][..], &[("PINCACHE_REAPER", "off")]] {
+        assert_eq!(Traced::new("only-hits", settings).run.number("at_close"), 1);
+    }
+}
+
+#[test]
+fn the_thread_ends_with_the_last_cache_and_the_trace_goes_on_with_the_next() {
+    let traced = Traced::new("threads", &[]);
+    assert!(traced.run.status.success() && traced.files().len() == 1, "{}", traced.run.said);
+    let report = traced.advise("").report(0);
+    assert_eq!((&report["requests"], &report["traces"][0]["complete"]), (&json!(30), &json!(true)));
+}
+
+#[test]
 fn a_file_that_gets_the_traces_descriptor_is_left_alone() {
     let traced = Traced::new("closefrom", &[]);
     assert_eq!(traced.run.number("notices"), 1);

@@ -95,6 +95,8 @@ fn child() {
         "full" => unharmed(|| setrlimit(Resource::RLIMIT_FSIZE, 1000, 1000).unwrap()),
         "closefrom" => unharmed(take_the_descriptor),
         "fork" => fork(),
+        "threads" => threads(),
+        "only-hits" => only_hits(),
         _ => panic!("no workload {workload}"),
     }
 }
@@ -222,7 +224,7 @@ fn trace_file() -> PathBuf {
 fn eventually(condition: impl Fn() -> bool) {
     let began = Instant::now();
     while !condition() {
-        assert!(began.elapsed() < Duration::from_secs(120));
+        assert!(began.elapsed() < Duration::from_secs(60));
         thread::sleep(Duration::from_millis(5));
     }
 }
@@ -256,11 +258,40 @@ fn unharmed(mishap: fn()) {
     eprintln!("{} notices={}", cache.counters(), NOTICES.load(SeqCst));
 }
 
+/// With the reaper or without it, no miss follows the end of the trace.
+fn only_hits() {
+    let notices = Arc::new(AtomicU64::new(0));
+    let count = notices.clone();
+    let cache =
+        external().on_notice(move |_| _ = count.fetch_add(1, SeqCst)).build(NoPins).unwrap();
+    touch_many(&cache, 10);
+    setrlimit(Resource::RLIMIT_FSIZE, 1, 1).unwrap();
+    let hit = || drop(cache.acquire(buffer(0), READ).unwrap());
+    if env::var_os("PINCACHE_REAPER").is_none() {
+        eventually(|| (hit(), notices.load(SeqCst)).1 > 0);
+    }
+    hit();
+    cache.close().unwrap();
+    eprintln!("at_close={}", notices.load(SeqCst));
+}
+
+/// A thread that outlived the caches would keep a program from ending by `pthread_exit`.
+fn threads() {
+    let count = || fs::read_dir("/proc/self/task").unwrap().count();
+    let before = count();
+    for _ in 0..3 {
+        let contradictory = external().reaper(false).idle_timeout(Some(Duration::MAX));
+        assert!(contradictory.build(NoPins).is_err());
+        touch_many(&external().build(NoPins).unwrap(), 10);
+        eventually(|| count() == before);
+    }
+}
+
 fn take_the_descriptor() {
     let trace = trace_file();
     let is_the_trace =
         |fd: &i32| fs::read_link(format!("/proc/self/fd/{fd}")).is_ok_and(|it| it == trace);
-    let fd = (3..100).find(is_the_trace).unwrap();
+    let fd = (3..1024).find(is_the_trace).unwrap();
     // So that the recorder is not between its check and its write.
     eventually(|| fs::metadata(&trace).unwrap().len() > 100);
     let mut own = File::create(trace.with_file_name("own")).unwrap();

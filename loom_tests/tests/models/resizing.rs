@@ -1,5 +1,7 @@
 //! Limits that change, against hits, releases and misses. And `explain`, against closing.
 
+use std::sync::Arc;
+
 use pincache::{Access, ErrorKind, Options};
 use pincache_loom_tests::{World, check, check_large, region};
 
@@ -47,5 +49,21 @@ fn an_explanation_beside_a_close_leaves_nothing_behind() {
         assert!(closed.is_ok() || closed.is_err_and(|it| it.kind() == ErrorKind::Busy));
         world.cache.close().unwrap();
         assert_eq!(world.device.registrations(), 0);
+    });
+}
+
+#[test]
+fn a_change_beside_the_drop_of_a_sibling_does_not_keep_its_registrar() {
+    check_large(|| {
+        let world = World::plain();
+        let World { cache, device, .. } = world.sibling_on_its_own_device();
+        for page in [0, 2] {
+            drop(cache.acquire(region(page..page + 1), Options::new(Access::LOCAL_READ)).unwrap());
+        }
+        let drop_it = |_: &World| {
+            drop(cache);
+            assert_eq!(Arc::strong_count(&device), 1);
+        };
+        world.race(drop_it, |world| set(world, "max_entry_bytes", "1"));
     });
 }

@@ -260,11 +260,11 @@ hpcc_gets_what_is_recommended() {
     hpcc_gets "$(advice .recommended.hit_rate)" $settings
 }
 
-# shellcheck disable=SC2016 # a variable of jq
-# The highest limit on the curve that costs ten points, so that repeating the traced rate would not do.
+# The control: that rate is far from the traced one, so repeating the trace would not do.
 hpcc_loses_what_is_foretold() {
-    limit=$(advice '(.recorded.hit_rate - 0.1) as $most | [.by_max_bytes[] | select(.hit_rate < $most)][-1].limit')
-    hpcc_gets "$(advice .what_if.hit_rate --set "max_bytes=$limit")" "PINCACHE_MAX_BYTES=$limit"
+    limit=$(advice '.by_max_bytes[] | select(.enough).limit / 2')
+    [ "$(advice '.what_if.hit_rate < .recorded.hit_rate - 0.1' --set "max_bytes=$limit")" = true ] &&
+        hpcc_gets "$(advice .what_if.hit_rate --set "max_bytes=$limit")" "PINCACHE_MAX_BYTES=$limit"
 }
 
 suite_hpcc() {
