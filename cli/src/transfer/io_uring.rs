@@ -1,4 +1,4 @@
-//! Moves bytes with `READ_FIXED`.
+//! Moves bytes with `READ_FIXED`, or with `READ` where there is no key.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -6,14 +6,24 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use io_uring::{IoUring, opcode, squeue, types};
+use nix::sys::resource::{Resource, getrlimit};
+use pincache::Access;
 use pincache::backend::io_uring::FixedBuffers;
-use pincache::{Access, Registration};
 
-use super::source::Chunk;
-use super::transport::Transport;
+use super::source::{Chunk, page_size};
+use super::transport::{Key, Transport};
 
-/// A buffer table belongs to one ring, so threads that share a cache take turns on its ring.
-/// They register, release, free and verify outside the lock.
+/// Every `munmap` is reported to each ring's cache, so very many rings would measure that.
+const MAX_RINGS: u64 = 64;
+/// What newer kernels charge to the memlock limit for the queues of the smallest ring.
+const PAGES_PER_RING: u64 = 2;
+/// The ring's own, and its buffer table's duplicate.
+const DESCRIPTORS_PER_RING: u64 = 2;
+/// Rings get at most this fraction of each limit.
+const SHARE_OF_LIMITS: u64 = 4;
+const SLOTS_PER_THREAD: usize = 256;
+
+/// One ring. The lock is contended only where there are fewer rings than threads.
 pub struct FixedReads(Mutex<IoUring>);
 
 impl Transport for FixedReads {
@@ -22,40 +32,43 @@ impl Transport for FixedReads {
     const NAME: &'static str = "io_uring";
     const ACCESS: Access = Access::LOCAL_WRITE;
     const USES_KEYS: bool = true;
+    const READS_THE_FILE: bool = true;
 
-    fn open(_threads: usize) -> Result<(Self, FixedBuffers)> {
+    fn rings(threads: usize, memlock_limit: Option<u64>) -> Result<Option<usize>> {
+        let (descriptors, _) =
+            getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on open files")?;
+        let pages = memlock_limit.unwrap_or(u64::MAX) / page_size() as u64;
+        let fitting =
+            (pages / PAGES_PER_RING).min(descriptors / DESCRIPTORS_PER_RING) / SHARE_OF_LIMITS;
+        Ok(Some(threads.min(fitting.clamp(1, MAX_RINGS) as usize)))
+    }
+
+    fn open(threads: usize) -> Result<(Self, FixedBuffers)> {
         let ring = IoUring::new(1).context("cannot set up an io_uring")?;
-        let table = FixedBuffers::new(ring.as_fd(), FixedBuffers::MAX_SLOTS)?;
+        let slots = (threads * SLOTS_PER_THREAD).min(FixedBuffers::MAX_SLOTS.into());
+        let table = FixedBuffers::new(ring.as_fd(), slots as u16)?;
         Ok((Self(Mutex::new(ring)), table))
     }
 
     fn fetch(
         &self,
-        _thread: usize,
         chunk: &Chunk<'_>,
         buffer: &mut [u8],
-        registration: &Registration<'_, FixedBuffers>,
+        key: Option<&Key<Self>>,
     ) -> io::Result<()> {
         let file = types::Fd(chunk.file.as_raw_fd());
         let mut ring = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut done = 0;
-        while done < buffer.len() {
-            let rest = &mut buffer[done..];
-            let read = opcode::ReadFixed::new(
-                file,
-                rest.as_mut_ptr(),
-                rest.len() as u32,
-                registration.handle().index(),
-            )
-            .offset(chunk.offset + done as u64)
-            .build();
+        chunk.read_into(buffer, |rest, offset| {
+            let (start, len) = (rest.as_mut_ptr(), rest.len() as u32);
+            let read = match key {
+                Some(key) => {
+                    opcode::ReadFixed::new(file, start, len, key.index()).offset(offset).build()
+                }
+                None => opcode::Read::new(file, start, len).offset(offset).build(),
+            };
             // SAFETY: the file and the buffer are borrowed until this returns.
-            match unsafe { complete(&mut ring, &read) }? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                count => done += count,
-            }
-        }
-        Ok(())
+            unsafe { complete(&mut ring, &read) }
+        })
     }
 }
 

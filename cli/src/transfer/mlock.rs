@@ -4,11 +4,11 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
+use pincache::Access;
 use pincache::backend::mlock::Mlock;
-use pincache::{Access, Registration};
 
 use super::source::Chunk;
-use super::transport::Transport;
+use super::transport::{Key, Transport};
 
 pub struct LockedReads;
 
@@ -18,18 +18,13 @@ impl Transport for LockedReads {
     const NAME: &'static str = "mlock";
     const ACCESS: Access = Access::LOCAL_WRITE;
     const USES_KEYS: bool = false;
+    const READS_THE_FILE: bool = true;
 
     fn open(_threads: usize) -> Result<(Self, Mlock)> {
         Ok((Self, Mlock::new()))
     }
 
-    fn fetch(
-        &self,
-        _thread: usize,
-        chunk: &Chunk<'_>,
-        buffer: &mut [u8],
-        _: &Registration<'_, Mlock>,
-    ) -> io::Result<()> {
-        chunk.file.read_exact_at(buffer, chunk.offset)
+    fn fetch(&self, chunk: &Chunk<'_>, buffer: &mut [u8], _: Option<&Key<Self>>) -> io::Result<()> {
+        chunk.read_into(buffer, |rest, offset| chunk.file.read_at(rest, offset))
     }
 }

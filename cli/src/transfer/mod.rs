@@ -1,142 +1,143 @@
-//! `pincache transfer`: the same work with the cache and with a registration for each transfer.
+//! `pincache transfer`: the same work through the cache, and in the ways that one could do without it.
 
+mod clock;
+mod comparison;
+mod direct;
 mod io_uring;
+mod lanes;
+mod measurement;
+mod meter;
 mod mlock;
 mod options;
 mod pool;
+mod probe;
 mod report;
-mod run;
+mod schedule;
 mod source;
 mod transport;
 pub mod verbs;
+mod way;
+mod worker;
 
 use anyhow::{Result, ensure};
-use pincache::{Builder, Cache, Mode, Monitor, Rung};
+use pincache::Rung;
 
+use self::comparison::Comparisons;
 pub use self::io_uring::FixedReads;
+use self::lanes::Lanes;
+use self::measurement::Measurement;
 pub use self::mlock::LockedReads;
 use self::options::Backend;
 pub use self::options::Options;
 use self::pool::Pool;
-use self::report::{CACHED, Report, UNCACHED};
-use self::run::{Channel, Tally, Workload};
+pub use self::probe::{key_survives, probe};
+use self::report::Report;
 use self::source::Source;
 pub use self::transport::Transport;
 use self::verbs::{Domain, RdmaWrites};
+use self::way::Way;
+use self::worker::Workload;
+use crate::describe;
 use crate::memlock::Memlock;
-use crate::pages::Pages;
-use crate::{describe, settings};
 
 const GENERATED_BYTES: usize = 16 << 20;
-const PROBE_BYTES: usize = 64;
 
 pub fn run(options: &Options) -> Result<Report> {
     ensure!(
         options.device.is_none() || matches!(options.backend, Backend::Verbs),
         "--device needs --backend verbs"
     );
-    let source = match &options.file {
-        Some(path) => Source::open(path)?,
-        None => Source::generate(GENERATED_BYTES)?,
-    };
-    let threads = options.threads.into();
-    let largest_buffer = Pool::largest_buffer(Memlock::current()?.in_force(), threads);
-    let workload =
-        Workload { source: &source, threads, duration: options.duration, largest_buffer };
+    // A pin on one page of a huge page is charged whole, and a few of those fill a small memlock
+    // limit. If this is refused, the run may still fit.
+    let _ = nix::sys::prctl::set_thp_disable(true);
 
+    let file = options.file.as_deref().map(Source::open).transpose()?;
     match options.backend {
-        Backend::IoUring => compare::<FixedReads>(&workload, options.monitor),
-        Backend::Mlock => compare::<LockedReads>(&workload, options.monitor),
+        Backend::IoUring => compare::<FixedReads>(options, file, Vec::new()),
+        Backend::Mlock => compare::<LockedReads>(options, file, Vec::new()),
         Backend::Verbs => {
             Domain::shared(options.device.as_deref())?;
-            compare::<RdmaWrites>(&workload, options.monitor)
+            compare::<RdmaWrites>(options, file, Vec::new())
         }
         Backend::Auto => match probe::<FixedReads>() {
-            Ok(()) => compare::<FixedReads>(&workload, options.monitor),
+            Ok(()) => compare::<FixedReads>(options, file, Vec::new()),
             Err(error) => {
-                let mut report = compare::<LockedReads>(&workload, options.monitor)?;
-                report
-                    .notes
-                    .insert(0, format!("io_uring does not work here: {}", describe(&error)));
-                Ok(report)
+                let note = format!("io_uring does not work here: {}", describe(&error));
+                compare::<LockedReads>(options, file, vec![note])
             }
         },
     }
 }
 
-/// Finds out whether a backend works, by moving a few bytes through it.
-pub fn probe<T: Transport>() -> Result<()> {
-    // The question is what the machine can do, whatever the environment sets.
-    let wrong =
-        wrong_bytes(&uncached::<T>(settings::defaults(), 1)?, &mut Pages::anonymous(PROBE_BYTES)?)?;
-    ensure!(wrong == 0, "{wrong} of {PROBE_BYTES} bytes arrived wrong");
-    Ok(())
-}
+fn compare<T: Transport>(
+    options: &Options,
+    file: Option<Source>,
+    mut notes: Vec<String>,
+) -> Result<Report> {
+    let (threads, memlock_limit) = (options.threads.into(), Memlock::current()?.in_force());
+    let rings = T::rings(threads, memlock_limit)?;
+    let lanes = Lanes::<T>::open(rings.unwrap_or(1), threads, crate::builder(options.monitor))?;
+    let (rung, monitor_reason) = lanes.monitor();
+    let source = choose_source(file, T::READS_THE_FILE && !options.buffered, &mut notes)?;
 
-/// Whether a buffer that was cached before `event` gets the right bytes while the event's result lives.
-pub fn key_survives<T: Transport, G>(
-    builder: Builder,
-    event: fn(&Pages) -> Result<G>,
-) -> Result<bool> {
-    let (transport, registrar) = T::open(1)?;
-    let channel = Channel { transport, cache: builder.build(registrar)?, mode: Mode::Cached };
-    let mut buffer = Pages::anonymous(PROBE_BYTES)?;
-    wrong_bytes(&channel, &mut buffer)?;
-    let _lasting = event(&buffer)?;
-    Ok(wrong_bytes(&channel, &mut buffer)? == 0)
-}
+    let workload = Workload::new(&source, threads, Pool::largest_buffer(memlock_limit, threads));
+    let [cached, uncached, plain, bounce] = schedule::run(&lanes, &workload, options.duration)?;
+    let plain = T::READS_THE_FILE.then_some(plain);
+    let cpu_ratios = Comparisons::new(&cached, &uncached, plain.as_ref(), &bounce);
+    let [cached, uncached] = [(cached, Way::Cached), (uncached, Way::Uncached)]
+        .map(|(record, way)| Measurement::new(&record).with_cache(record, &lanes.stats(way)));
+    let (plain, bounce) = (plain.as_ref().map(Measurement::new), Measurement::new(&bounce));
+    notes.extend(remarks::<T>(rung, &monitor_reason, lanes.waits()));
+    lanes.close()?;
 
-/// Writes to `buffer`, moves new bytes into it, and counts those that did not arrive.
-fn wrong_bytes<T: Transport>(channel: &Channel<T>, buffer: &mut Pages) -> Result<u64> {
-    let source = Source::generate(PROBE_BYTES)?;
-    let (mut scratch, mut tally) = ([0; PROBE_BYTES], Tally::default());
-    channel.transfer(0, &source.chunk(0, &mut scratch)?, buffer, &mut tally)?;
-    Ok(tally.wrong_bytes)
-}
-
-fn compare<T: Transport>(workload: &Workload<'_>, monitor: Option<Monitor>) -> Result<Report> {
-    // A pin on one page of a huge page is charged whole, and a few of those fill a small memlock
-    // limit. If this is refused, the run may still fit.
-    let _ = nix::sys::prctl::set_thp_disable(true);
-
-    // Built first, so that a bad setting is reported at once, but run last, so that the memory that
-    // it has watched does not slow the other run.
-    let (transport, registrar) = T::open(workload.threads)?;
-    let cached =
-        Channel { transport, cache: crate::builder(monitor).build(registrar)?, mode: Mode::Cached };
-    let (rung, monitor_reason) = (cached.cache.rung(), cached.cache.rung_reason());
-    let uncached =
-        uncached::<T>(Cache::builder(), workload.threads)?.measure(workload, UNCACHED)?;
-    let cached = cached.measure(workload, CACHED)?;
-
-    let wrong_bytes = cached.wrong_bytes + uncached.wrong_bytes;
+    let all = [&cached, &uncached, &bounce].into_iter().chain(&plain);
+    let wrong_bytes = all.map(|run| run.wrong_bytes).sum();
     if wrong_bytes > 0 {
-        workload.source.ensure_unchanged()?;
+        source.ensure_unchanged()?;
     }
     Ok(Report {
-        source: workload.source.name.clone(),
-        source_bytes: workload.source.len(),
+        source: source.name.clone(),
+        source_bytes: source.len(),
+        direct_io: source.is_direct(),
         backend: T::NAME,
         can_show_staleness: T::USES_KEYS,
         monitor: rung.name(),
-        notes: notes::<T>(rung, &monitor_reason),
         monitor_reason,
-        threads: workload.threads,
+        threads,
+        rings,
         speedup: cached.bytes_per_second / uncached.bytes_per_second,
+        cpu_ratios,
         wrong_bytes,
         cached,
         uncached,
+        plain,
+        bounce,
+        notes,
     })
 }
 
-/// A channel that registers for each transfer, and so needs no monitor.
-fn uncached<T: Transport>(builder: Builder, threads: usize) -> Result<Channel<T>> {
-    let (transport, registrar) = T::open(threads)?;
-    let cache = builder.monitor(Monitor::External).print_stats(false).build(registrar)?;
-    Ok(Channel { transport, cache, mode: Mode::Bypass })
+/// The user's file or generated data, with `O_DIRECT` if that is wanted and works.
+fn choose_source(
+    mut file: Option<Source>,
+    wants_direct: bool,
+    notes: &mut Vec<String>,
+) -> Result<Source> {
+    if wants_direct {
+        let attempt = match &mut file {
+            Some(source) => source.go_direct(),
+            None => Source::generate_direct(GENERATED_BYTES).map(|source| file = Some(source)),
+        };
+        if let Err(error) = attempt {
+            notes.push(format!(
+                "O_DIRECT, where registered buffers gain most, is not used: {}",
+                describe(&error)
+            ));
+        }
+    }
+    file.map_or_else(|| Source::generate(GENERATED_BYTES), Ok)
 }
 
-fn notes<T: Transport>(rung: Rung, reason: &str) -> Vec<String> {
+fn remarks<T: Transport>(rung: Rung, reason: &str, waits: u64) -> Vec<String> {
     let mut notes = Vec::new();
     if !T::USES_KEYS {
         notes.push(format!(
@@ -150,6 +151,17 @@ fn notes<T: Transport>(rung: Rung, reason: &str) -> Vec<String> {
     }
     if rung == Rung::Unwatched {
         notes.push(format!("no monitor works, so idle registrations are not kept: {reason}"));
+    }
+    if !T::READS_THE_FILE {
+        notes.push(format!(
+            "the CPU time of {} includes polling for completions, and not a software device's kernel threads",
+            T::NAME
+        ));
+    }
+    if waits > 0 {
+        notes.push(format!(
+            "{waits} of the registrations had to wait for room, so the limits on pinned memory shape these figures"
+        ));
     }
     notes
 }

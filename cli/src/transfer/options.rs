@@ -10,10 +10,10 @@ use pincache::Monitor;
 pub struct Options {
     /// The file to move; it is only read [default: generated data]
     pub file: Option<PathBuf>,
-    /// Threads that share the cache
+    /// Threads that move the file
     #[arg(short, long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: u16,
-    /// Length of each of the two runs, such as 2, 0.5, 300ms or 10min; a run always moves the whole file
+    /// Time for each column of the report, such as 2, 0.5, 300ms or 10min; each always moves the whole file
     #[arg(short, long, value_name = "TIME", default_value = "1.5s", value_parser = parse_duration)]
     #[arg(allow_negative_numbers = true)]
     pub duration: Duration,
@@ -27,6 +27,9 @@ pub struct Options {
     /// [default: PINCACHE_MONITOR, or auto]
     #[arg(short, long)]
     pub monitor: Option<Monitor>,
+    /// Read through the page cache, even where O_DIRECT works
+    #[arg(long)]
+    pub buffered: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

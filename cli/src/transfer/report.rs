@@ -1,101 +1,95 @@
 //! What `transfer` found, as text or JSON.
 
 use std::fmt;
-use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount};
-use pincache::Stats;
 use serde::Serialize;
 
-use super::run::Tally;
+use super::comparison::Comparisons;
+use super::measurement::{CacheUse, Measurement};
+use super::way::Way;
 
-pub const CACHED: &str = "cached";
-pub const UNCACHED: &str = "registered each time";
+const NARROWEST_COLUMN: usize = 13;
 
 #[derive(Serialize)]
 pub struct Report {
     pub source: String,
     pub source_bytes: u64,
+    pub direct_io: bool,
     pub backend: &'static str,
     pub can_show_staleness: bool,
     pub monitor: &'static str,
     pub monitor_reason: String,
     pub threads: usize,
+    pub rings: Option<usize>,
     pub speedup: f64,
+    pub cpu_ratios: Comparisons,
     pub wrong_bytes: u64,
     pub cached: Measurement,
     pub uncached: Measurement,
+    pub plain: Option<Measurement>,
+    pub bounce: Measurement,
     pub notes: Vec<String>,
 }
 
-#[derive(Serialize)]
-pub struct Measurement {
-    pub seconds: f64,
-    pub transfers: u64,
-    pub bytes: u64,
-    pub bytes_per_second: f64,
-    /// The median time to register and release.
-    pub registration_nanoseconds: u64,
-    pub hit_rate: f64,
-    pub hits: u64,
-    pub invalidations: u64,
-    pub evictions: u64,
-    pub peak_pinned_bytes: u64,
-    pub wrong_bytes: u64,
-}
-
-impl Measurement {
-    pub fn new(tallies: &[Tally], elapsed: Duration, stats: &Stats) -> Self {
-        let total = |field: fn(&Tally) -> u64| tallies.iter().map(field).sum::<u64>();
-        let (transfers, bytes) = (total(|tally| tally.transfers), total(|tally| tally.bytes));
-        let mut times: Vec<_> = tallies.iter().flat_map(|tally| &tally.cache_times).collect();
-        times.sort_unstable();
-        Self {
-            seconds: elapsed.as_secs_f64(),
-            transfers,
-            bytes,
-            bytes_per_second: bytes as f64 / elapsed.as_secs_f64(),
-            registration_nanoseconds: times
-                .get(times.len() / 2)
-                .map_or(0, |time| time.as_nanos() as u64),
-            hit_rate: stats.hits as f64 / transfers as f64,
-            hits: stats.hits,
-            invalidations: stats.invalidations,
-            evictions: stats.evictions,
-            peak_pinned_bytes: stats.peak_bytes,
-            wrong_bytes: total(|tally| tally.wrong_bytes),
+impl Report {
+    fn row(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        name: &str,
+        cell: impl Fn(Way, &Measurement) -> String,
+    ) -> fmt::Result {
+        let runs =
+            [Some(&self.cached), Some(&self.uncached), self.plain.as_ref(), Some(&self.bounce)];
+        write!(f, "{name:18}")?;
+        for (way, run) in Way::ALL.into_iter().zip(runs) {
+            let Some(run) = run else { continue };
+            let width = way.label().len().max(NARROWEST_COLUMN);
+            write!(f, "  {:>width$}", cell(way, run))?;
         }
+        writeln!(f)
+    }
+
+    fn table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.row(f, "", |way, _| way.label().into())?;
+        self.row(f, "CPU time per byte", |_, run| {
+            format!("{:.4} ns", run.cpu_nanoseconds_per_byte)
+        })?;
+        self.row(f, "checked throughput", |_, run| {
+            format!("{}/s", HumanBytes(run.bytes_per_second as u64))
+        })?;
+        self.row(f, "transfers", |_, run| HumanCount(run.transfers).to_string())?;
+        let mut cache_row = |name, cell: fn(&CacheUse) -> String| {
+            self.row(f, name, |_, run| run.cache.as_ref().map_or("-".into(), cell))
+        };
+        cache_row("register + release", |it| {
+            format!("{} ns", HumanCount(it.registration_nanoseconds))
+        })?;
+        cache_row("hit rate", |it| format!("{:.1}%", it.hit_rate * 100.0))?;
+        cache_row("invalidations", |it| HumanCount(it.invalidations).to_string())?;
+        cache_row("evictions", |it| HumanCount(it.evictions).to_string())?;
+        self.row(f, "peak pinned", |_, run| HumanBytes(run.peak_pinned_bytes).to_string())?;
+        self.row(f, "wrong bytes", |_, run| HumanCount(run.wrong_bytes).to_string())
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "source   {} ({})", self.source, HumanBytes(self.source_bytes))?;
+        let route = if self.direct_io { "with O_DIRECT" } else { "through the page cache" };
+        writeln!(f, "source   {} ({}), read {route}", self.source, HumanBytes(self.source_bytes))?;
         writeln!(f, "backend  {}", self.backend)?;
         writeln!(f, "monitor  {}", self.monitor)?;
-        writeln!(f, "threads  {}", self.threads)?;
-
-        writeln!(f, "\n{:18}{CACHED:>16}{UNCACHED:>24}", "")?;
-        let mut row = |name: &str, cell: fn(&Measurement) -> String| {
-            writeln!(f, "{name:18}{:>16}{:>24}", cell(&self.cached), cell(&self.uncached))
-        };
-        row("throughput", |run| format!("{}/s", HumanBytes(run.bytes_per_second as u64)))?;
-        row("register + release", |run| {
-            format!("{} ns", HumanCount(run.registration_nanoseconds))
-        })?;
-        row("transfers", |run| HumanCount(run.transfers).to_string())?;
-        row("hit rate", |run| format!("{:.1}%", run.hit_rate * 100.0))?;
-        row("invalidations", |run| HumanCount(run.invalidations).to_string())?;
-        row("evictions", |run| HumanCount(run.evictions).to_string())?;
-        row("peak pinned", |run| HumanBytes(run.peak_pinned_bytes).to_string())?;
-        row("wrong bytes", |run| HumanCount(run.wrong_bytes).to_string())?;
-
+        match self.rings {
+            None => writeln!(f, "threads  {}\n", self.threads),
+            Some(rings) if rings == self.threads => {
+                writeln!(f, "threads  {rings}, with a ring each\n")
+            }
+            Some(1) => writeln!(f, "threads  {}, sharing one ring\n", self.threads),
+            Some(rings) => writeln!(f, "threads  {}, sharing {rings} rings\n", self.threads),
+        }?;
+        self.table(f)?;
         match self.wrong_bytes {
-            0 => writeln!(
-                f,
-                "\nEvery byte was right. Caching gave {:.2} times the throughput.",
-                self.speedup
-            )?,
+            0 => write!(f, "\nEvery byte was right. {}", self.cpu_ratios)?,
             wrong => writeln!(f, "\nFAILED: {} bytes were wrong.", HumanCount(wrong))?,
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))

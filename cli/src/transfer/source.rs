@@ -1,16 +1,24 @@
 //! The file being moved, handed out to the threads piece by piece.
 
+use std::env;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::direct;
+
+const GENERATED: &str = "generated data";
 
 pub struct Source {
-    pub file: File,
+    file: File,
+    /// The same file with `O_DIRECT`, if transfers use that.
+    direct: Option<File>,
     pub name: String,
     at_open: Metadata,
 }
@@ -20,6 +28,52 @@ pub struct Chunk<'a> {
     pub file: &'a File,
     pub offset: u64,
     pub bytes: &'a [u8],
+    /// The length to ask for. `O_DIRECT` wants whole blocks even at the file's end.
+    pub room: usize,
+}
+
+pub fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().expect("Linux has a page size") as usize
+}
+
+fn random_bytes(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::fill(&mut bytes);
+    bytes
+}
+
+impl Chunk<'_> {
+    /// Calls `read` with the rest of `buffer` and its offset in the file, until the chunk is there.
+    pub fn read_into(
+        &self,
+        buffer: &mut [u8],
+        mut read: impl FnMut(&mut [u8], u64) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.bytes.len() {
+            match read(&mut buffer[done..], self.offset + done as u64) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(count) => done += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes each byte of `buffer` wrong, so that one that does not arrive shows, whatever the file holds.
+    pub fn spoil(&self, buffer: &mut [u8]) {
+        for (byte, expected) in buffer.iter_mut().zip(self.bytes) {
+            *byte = !expected;
+        }
+    }
+
+    pub fn wrong_bytes(&self, buffer: &[u8]) -> u64 {
+        if buffer.starts_with(self.bytes) {
+            return 0;
+        }
+        buffer.iter().zip(self.bytes).filter(|(got, expected)| got != expected).count() as u64
+    }
 }
 
 impl Source {
@@ -37,22 +91,62 @@ impl Source {
 
     /// Random bytes in a file that lives in memory.
     pub fn generate(len: usize) -> Result<Self> {
-        let mut bytes = vec![0; len];
-        fastrand::fill(&mut bytes);
         let mut file =
             crate::pages::memory_file().context("cannot make a file for generated data")?;
-        file.write_all(&bytes).context("cannot store the generated data")?;
+        file.write_all(&random_bytes(len)).context("cannot store the generated data")?;
         // Without this, io_uring hands each read of such a file to a worker thread, and the run
         // would mostly measure that.
         fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
             .context("cannot set up the generated file")?;
-        Self::new(file, "generated data".into())
+        Self::new(file, GENERATED.into())
+    }
+
+    /// Random bytes in a temporary file that has no name, and that transfers read with `O_DIRECT`.
+    pub fn generate_direct(len: usize) -> Result<Self> {
+        let bytes = random_bytes(len);
+        let generate_in = |directory: &Path| -> Result<Self> {
+            let mut file = tempfile::tempfile_in(directory)?;
+            file.write_all(&bytes)?;
+            // Or the first transfers would pay for writing it out.
+            file.sync_data()?;
+            let mut source = Self::new(file, GENERATED.into())?;
+            source.go_direct()?;
+            Ok(source)
+        };
+        // /tmp is often in memory, and /var/tmp seldom.
+        let directories = match env::var_os("TMPDIR").filter(|name| !name.is_empty()) {
+            Some(name) => vec![PathBuf::from(name)],
+            None => vec!["/tmp".into(), "/var/tmp".into()],
+        };
+        let mut refusals = Vec::new();
+        for directory in directories {
+            match generate_in(&directory) {
+                Ok(source) => return Ok(source),
+                Err(error) => refusals.push(format!("in {}, {error:#}", directory.display())),
+            }
+        }
+        Err(anyhow!(refusals.join("; ")))
+    }
+
+    /// Has transfers use `O_DIRECT`. After an error they go on using the page cache.
+    pub fn go_direct(&mut self) -> Result<()> {
+        self.direct = Some(direct::reopen(&self.file, page_size())?);
+        Ok(())
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.direct.is_some()
+    }
+
+    /// What the address, offset and length of a transfer must be multiples of.
+    pub fn alignment(&self) -> usize {
+        if self.is_direct() { page_size() } else { 1 }
     }
 
     fn new(file: File, name: String) -> Result<Self> {
         let at_open = file.metadata().with_context(|| format!("cannot read {name}"))?;
         ensure!(at_open.len() > 0, "{name} is empty (its size is 0): there is nothing to move");
-        Ok(Self { file, name, at_open })
+        Ok(Self { file, direct: None, name, at_open })
     }
 
     pub fn len(&self) -> u64 {
@@ -67,7 +161,13 @@ impl Source {
             }
             read => read.with_context(|| format!("cannot read {}", self.name))?,
         }
-        Ok(Chunk { file: &self.file, offset, bytes: scratch })
+        let file = self.direct.as_ref().unwrap_or(&self.file);
+        Ok(Chunk {
+            file,
+            offset,
+            room: scratch.len().next_multiple_of(self.alignment()),
+            bytes: scratch,
+        })
     }
 
     /// A file that changes under us would make good transfers look wrong.

@@ -3,11 +3,13 @@
 use std::io;
 
 use anyhow::Result;
-use pincache::{Access, Registrar, Registration};
+use pincache::{Access, Registrar};
 
 use super::source::Chunk;
 
-/// A way of moving bytes into registered memory.
+pub type Key<T> = <<T as Transport>::Registrar as Registrar>::Handle;
+
+/// A way of moving bytes into registered memory. Threads may share one.
 pub trait Transport: Sized + Sync {
     type Registrar: Registrar;
 
@@ -16,17 +18,23 @@ pub trait Transport: Sized + Sync {
     const ACCESS: Access;
     /// Whether bytes reach the buffer through its key, so that a stale key shows as wrong bytes.
     const USES_KEYS: bool;
+    /// Whether the bytes come straight from the file. Only then do `O_DIRECT` and plain I/O apply.
+    const READS_THE_FILE: bool;
 
-    /// Sets up for `threads` threads, and returns the registrar for their cache as well.
+    /// How many of these to spread `threads` threads over, or `None` if one serves any number.
+    fn rings(_threads: usize, _memlock_limit: Option<u64>) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    /// Sets up for `threads` threads, and returns the registrar for their buffers as well.
     fn open(threads: usize) -> Result<(Self, Self::Registrar)>;
 
-    /// Moves `chunk` into `buffer`, which has the same length and lies within `registration`.
-    /// `thread` is the caller's number, below the count given to `open`.
+    /// Moves `chunk` to the start of `buffer`, which has the length `chunk.room` and is covered by
+    /// `key`. Only a transport that [reads the file](Self::READS_THE_FILE) can do without a key.
     fn fetch(
         &self,
-        thread: usize,
         chunk: &Chunk<'_>,
         buffer: &mut [u8],
-        registration: &Registration<'_, Self::Registrar>,
+        key: Option<&Key<Self>>,
     ) -> io::Result<()>;
 }

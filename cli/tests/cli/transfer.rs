@@ -1,10 +1,12 @@
 use std::fs::{self, File, Permissions};
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::thread;
 
 use nix::pty::openpty;
 use nix::sys::stat::Mode;
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, FsType, TMPFS_MAGIC, statfs};
 use serde_json::Value;
 use tempfile::{NamedTempFile, tempdir};
 
@@ -12,11 +14,28 @@ use crate::program::Facility::{IoUring, Userfaultfd};
 use crate::program::{assert_mentions, pincache, skipped_without};
 
 const MIB: u64 = 1 << 20;
+const WAYS: [&str; 4] = ["cached", "uncached", "plain", "bounce"];
 
 fn file_of(bytes: &[u8]) -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
+    file_in(&std::env::temp_dir(), bytes)
+}
+
+fn file_in(directory: &Path, bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new_in(directory).unwrap();
     fs::write(&file, bytes).unwrap();
     file
+}
+
+/// A directory on this kind of file system, or `None` and a word that the test is skipped.
+fn directory_on(kind: FsType) -> Option<&'static Path> {
+    let usual = [env!("CARGO_TARGET_TMPDIR"), "/var/tmp", "/dev/shm"].map(Path::new);
+    let found =
+        usual.into_iter().find(|&path| statfs(path).is_ok_and(|it| it.filesystem_type() == kind));
+    if found.is_none() {
+        // Written directly, since the harness hides what a passing test prints.
+        let _ = writeln!(io::stderr(), "skipped a test of O_DIRECT: no directory on {kind:x?}");
+    }
+    found
 }
 
 fn count(report: &Value, run: &str, field: &str) -> u64 {
@@ -30,7 +49,7 @@ fn assert_sound(report: &Value) {
     assert!(count(report, "cached", "hits") > 0, "{report:#}");
     assert!(count(report, "cached", "invalidations") > 0, "{report:#}");
     assert_eq!(count(report, "uncached", "hits"), 0);
-    for run in ["cached", "uncached"] {
+    for run in WAYS {
         assert!(count(report, run, "bytes") >= report["source_bytes"].as_u64().unwrap());
     }
 }
@@ -46,6 +65,71 @@ fn with_no_options_it_works_for_an_ordinary_user() {
     assert_eq!(report["can_show_staleness"], true);
     assert!(report["cached"]["hit_rate"].as_f64().unwrap() > 0.8, "{report:#}");
     assert!((1..=8 * MIB).contains(&count(&report, "cached", "peak_pinned_bytes")));
+    assert_eq!(report["rings"], 4);
+}
+
+#[test]
+fn the_ratios_follow_from_the_columns() {
+    let report = pincache("transfer -d 50ms").report(0);
+    let figure = |way: &str, field: &str| report[way][field].as_f64().unwrap();
+    let assert_ratio = |reported: &Value, way, field| {
+        let expected = figure("cached", field) / figure(way, field);
+        assert!((reported.as_f64().unwrap() / expected - 1.0).abs() < 1e-9, "{report:#}");
+    };
+    assert_ratio(&report["speedup"], "uncached", "bytes_per_second");
+    for way in &WAYS[1..] {
+        assert_ratio(&report["cpu_ratios"][way]["ratio"], way, "cpu_nanoseconds_per_byte");
+    }
+    for way in WAYS {
+        assert!(figure(way, "seconds") >= 0.05, "{way} did not get its time");
+        assert_eq!(count(&report, way, "peak_pinned_bytes") == 0, way == "plain");
+        assert_eq!(report[way].get("hits").is_some(), way.ends_with("cached"));
+    }
+}
+
+#[test]
+fn threads_share_rings_where_the_memlock_limit_has_no_room_for_one_each() {
+    if skipped_without(&[IoUring]) {
+        return;
+    }
+    for (threads, memlock) in [(4, 64 * 1024), (1024, 8 * MIB)] {
+        let file = file_of(&[7; 100_000]);
+        fs::set_permissions(&file, Permissions::from_mode(0o644)).unwrap();
+        let line = format!("transfer -d 0 --buffered --backend io_uring --threads {threads}");
+        let report = pincache(&line).arg(file.path()).ordinary_user(memlock).report(0);
+        assert_eq!(report["wrong_bytes"], 0);
+        assert!((1..threads).contains(&report["rings"].as_u64().unwrap()), "{report:#}");
+    }
+}
+
+#[test]
+fn o_direct_is_used_on_a_disk_up_to_the_last_byte_unless_it_is_declined() {
+    let Some(disk) = directory_on(EXT4_SUPER_MAGIC) else { return };
+    for (len, backend) in [(1, "auto"), (4096, "auto"), (70_001, "auto"), (70_001, "mlock")] {
+        let file = file_in(disk, &(0..len).map(|index| (index % 251) as u8).collect::<Vec<_>>());
+        let report = pincache("transfer -d 0 --backend").arg(backend).arg(file.path()).report(0);
+        assert_sound(&report);
+        assert_eq!(report["direct_io"], true, "{report:#}");
+    }
+    let generated = |line| pincache(line).env("TMPDIR", disk.to_str().unwrap()).report(0);
+    assert_eq!(generated("transfer -d 0")["direct_io"], true);
+    assert_eq!(generated("transfer -d 0 --buffered")["direct_io"], false);
+}
+
+#[test]
+fn without_a_disk_it_uses_the_page_cache_and_says_why() {
+    let Some(memory) = directory_on(TMPFS_MAGIC) else { return };
+    let file = file_in(memory, &[7; 70_001]);
+    let assert_falls_back = |report: Value, words: &[&str]| {
+        assert_sound(&report);
+        assert_eq!(report["direct_io"], false);
+        assert_mentions(&report["notes"], words);
+    };
+    assert_falls_back(pincache("transfer -d 0").arg(file.path()).report(0), &["O_DIRECT"]);
+    for directory in [memory.to_str().unwrap(), "/no/such/directory"] {
+        let report = pincache("transfer -d 0").env("TMPDIR", directory).report(0);
+        assert_falls_back(report, &["O_DIRECT", directory]);
+    }
 }
 
 #[test]
@@ -78,9 +162,13 @@ fn the_check_fails_when_nobody_reports_frees() {
     if skipped_without(&[IoUring]) {
         return;
     }
-    let report = pincache("transfer -d 0 --monitor external").ordinary_user(8 * MIB).report(1);
-    assert!(count(&report, "cached", "wrong_bytes") > 0);
-    assert_eq!(count(&report, "uncached", "wrong_bytes"), 0);
+    for line in ["transfer -d 0 --monitor external", "transfer -d 0 --monitor external --buffered"]
+    {
+        let report = pincache(line).ordinary_user(8 * MIB).report(1);
+        for way in WAYS {
+            assert_eq!(count(&report, way, "wrong_bytes") > 0, way == "cached", "{report:#}");
+        }
+    }
 }
 
 #[test]
@@ -92,6 +180,7 @@ fn the_check_fails_even_for_zeros_which_fresh_pages_hold_already() {
     let outcome = pincache("transfer -d 0 --threads 1 --monitor external").arg(zeros.path()).run();
     assert_eq!(outcome.status, Some(1), "{outcome:?}");
     assert_mentions(&outcome.stdout, &["FAILED", "wrong bytes are expected"]);
+    assert!(!outcome.stdout.contains("Caching"), "a failed run has no verdict: {outcome:?}");
 }
 
 #[test]
@@ -114,6 +203,7 @@ fn it_falls_back_to_mlock_and_says_what_that_cannot_show() {
     assert_sound(&report);
     assert_eq!(report["backend"], "mlock");
     assert_eq!(report["can_show_staleness"], false);
+    assert_eq!(report.get("rings"), Some(&Value::Null));
     assert_mentions(&report["notes"], &["io_uring does not work", "cannot show staleness"]);
 }
 
@@ -139,6 +229,10 @@ fn the_text_report_has_the_figures_and_no_progress_bar_in_a_pipe() {
     let words = [
         "monitor",
         "registered each time",
+        "plain I/O",
+        "bounce buffer",
+        "CPU time per byte",
+        "noise",
         "throughput",
         "hit rate",
         "peak pinned",

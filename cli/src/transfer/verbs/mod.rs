@@ -10,13 +10,13 @@ use std::io;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
+use pincache::Access;
 use pincache::backend::verbs::Verbs;
-use pincache::{Access, Registration};
 
 pub use self::device::{Domain, Port, ports};
 use self::link::Link;
 use super::source::Chunk;
-use super::transport::Transport;
+use super::transport::{Key, Transport};
 
 /// Threads take turns on one link. They register, release, free and verify outside the lock.
 pub struct RdmaWrites(Mutex<Link>);
@@ -27,6 +27,7 @@ impl Transport for RdmaWrites {
     const NAME: &'static str = "verbs";
     const ACCESS: Access = Access::REMOTE_WRITE;
     const USES_KEYS: bool = true;
+    const READS_THE_FILE: bool = false;
 
     fn open(_threads: usize) -> Result<(Self, Verbs)> {
         let domain = Domain::shared(None)?;
@@ -37,12 +38,12 @@ impl Transport for RdmaWrites {
 
     fn fetch(
         &self,
-        _thread: usize,
         chunk: &Chunk<'_>,
         buffer: &mut [u8],
-        registration: &Registration<'_, Verbs>,
+        key: Option<&Key<Self>>,
     ) -> io::Result<()> {
+        let key = key.ok_or_else(|| io::Error::other("an RDMA write needs a key"))?;
         let mut link = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        link.write(chunk.bytes, buffer, registration.handle().rkey())
+        link.write(chunk.bytes, &mut buffer[..chunk.bytes.len()], key.rkey())
     }
 }
