@@ -9,6 +9,7 @@ use super::worker::Tally;
 
 #[derive(Default)]
 pub struct Record {
+    /// Those that the CPU time is taken from. The total includes outliers too.
     pub slices: Vec<Tally>,
     pub total: Tally,
     pub elapsed: Duration,

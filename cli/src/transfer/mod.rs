@@ -9,6 +9,7 @@ mod measurement;
 mod meter;
 mod mlock;
 mod options;
+mod outliers;
 mod pool;
 mod probe;
 mod report;
@@ -25,7 +26,7 @@ use pincache::Rung;
 use self::comparison::Comparisons;
 pub use self::io_uring::FixedReads;
 use self::lanes::Lanes;
-use self::measurement::Measurement;
+use self::measurement::{Measurement, Record, cpu_per_byte};
 pub use self::mlock::LockedReads;
 use self::options::Backend;
 pub use self::options::Options;
@@ -81,7 +82,9 @@ fn compare<T: Transport>(
     let source = choose_source(file, T::READS_THE_FILE && !options.buffered, &mut notes)?;
 
     let workload = Workload::new(&source, threads, Pool::largest_buffer(memlock_limit, threads));
-    let [cached, uncached, plain, bounce] = schedule::run(&lanes, &workload, options.duration)?;
+    let mut records = schedule::run(&lanes, &workload, options.duration)?;
+    notes.extend(set_outliers_aside(&mut records));
+    let [cached, uncached, plain, bounce] = records;
     let plain = T::READS_THE_FILE.then_some(plain);
     let cpu_ratios = Comparisons::new(&cached, &uncached, plain.as_ref(), &bounce);
     let [cached, uncached] = [(cached, Way::Cached), (uncached, Way::Uncached)]
@@ -135,6 +138,21 @@ fn choose_source(
         }
     }
     file.map_or_else(|| Source::generate(GENERATED_BYTES), Ok)
+}
+
+/// Returns a note of what is left out, if anything is.
+fn set_outliers_aside(records: &mut [Record]) -> Option<String> {
+    let mut parts = Vec::new();
+    for (way, record) in Way::ALL.into_iter().zip(records) {
+        let (count, with) = (record.slices.len(), cpu_per_byte(&record.slices));
+        let removed = outliers::remove(&mut record.slices).len();
+        if removed > 0 {
+            let label = way.label();
+            parts.push(format!("{removed} of {count} for {label} ({with:.4} ns with them)"));
+        }
+    }
+    let parts = parts.join(", ");
+    (!parts.is_empty()).then(|| format!("the CPU time leaves out disturbed slices: {parts}"))
 }
 
 fn remarks<T: Transport>(rung: Rung, reason: &str, waits: u64) -> Vec<String> {
