@@ -20,7 +20,7 @@ const PAGES_PER_RING: u64 = 2;
 /// The ring's own, and its buffer table's duplicate.
 const DESCRIPTORS_PER_RING: u64 = 2;
 /// Rings get at most this fraction of each limit.
-const SHARE_OF_LIMITS: u64 = 4;
+const SHARE_OF_LIMITS: u64 = 8;
 const SLOTS_PER_THREAD: usize = 256;
 
 /// One ring. The lock is contended only where there are fewer rings than threads.
