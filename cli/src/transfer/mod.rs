@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<Report> {
             Domain::shared(options.device.as_deref())?;
             compare::<RdmaWrites>(options, file, Vec::new())
         }
-        Backend::Auto => match probe::<FixedReads>() {
+        Backend::Auto => match check_room_for_io_uring().and_then(|()| probe::<FixedReads>()) {
             Ok(()) => compare::<FixedReads>(options, file, Vec::new()),
             Err(error) => {
                 let note = format!("io_uring does not work here: {}", describe(&error));
@@ -68,6 +68,19 @@ pub fn run(options: &Options) -> Result<Report> {
             }
         },
     }
+}
+
+/// Before Linux 6.4 an unpinned page stays charged for a second, so a small limit allows only a few transfers in each.
+fn check_room_for_io_uring() -> Result<()> {
+    let system = nix::sys::utsname::uname()?;
+    let release = system.release().to_string_lossy();
+    let version: Vec<u32> = release.split(['.', '-']).take(2).flat_map(str::parse).collect();
+    let is_small = Memlock::current()?.in_force().is_some_and(|limit| limit < 1 << 20);
+    ensure!(
+        !is_small || version >= vec![6, 4],
+        "under a memlock limit below 1 MiB it would take many minutes on Linux {release}"
+    );
+    Ok(())
 }
 
 fn compare<T: Transport>(
