@@ -146,7 +146,7 @@ impl Registry {
             self.try_evict_oldest(Eviction::IdleRegions);
         }
         if entry.registered().len() > self.limits.entry_bytes {
-            self.try_evict(entry, Eviction::Request);
+            self.expel(entry, Eviction::Request);
         } else if self.is_shrinking {
             self.shrink_by(entry);
         }
@@ -158,7 +158,7 @@ impl Registry {
         let is_device = entry.state.load().is_device();
         let bytes = if is_device { Eviction::DeviceBytes } else { Eviction::Bytes };
         match [bytes, Eviction::Regions].into_iter().find(|it| self.exceeds_given_limits(*it)) {
-            Some(cause) => _ = self.try_evict(entry, cause),
+            Some(cause) => _ = self.expel(entry, cause),
             None => self.is_shrinking = LIMITED.iter().any(|it| self.exceeds_given_limits(*it)),
         }
     }
@@ -295,6 +295,12 @@ impl Registry {
             }
         }
         false
+    }
+
+    /// As [`Self::try_evict`], but an entry that is being hit goes too. It would stay in the LRU, where no release
+    /// takes the lock and looks at the limits.
+    pub(super) fn expel(&mut self, entry: Entry<'_>, cause: Eviction) -> bool {
+        self.try_evict(entry, cause) || entry.state.load().in_lru() && self.retire(entry)
     }
 
     /// As [`Self::try_evict`], for the oldest entry. `None` if there is none.

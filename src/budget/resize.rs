@@ -55,7 +55,7 @@ impl BudgetGuard<'_> {
             self.delaying_drains(|budget| {
                 budget.sweep(&store, Region::EVERYTHING, |registry, entry| {
                     entry.registered().len() > registry.limits.entry_bytes
-                        && registry.try_evict(entry, Eviction::Request)
+                        && registry.expel(entry, Eviction::Request)
                 });
                 // A callback that drops a cache waits for nobody, so this may be the last of it after all.
                 _ = budget.unlocked(|| guarded(store.budget_id(), || drop(store)));

@@ -18,7 +18,7 @@ use crate::error::Cause;
 use crate::os::cancel::NoCancel;
 use crate::os::thread::BareThread;
 use crate::per_process::PerProcess;
-use crate::sync::{Counter, poll, wait_until};
+use crate::sync::{Counter, wait_until};
 
 /// 8 MiB, which at the highest rate of requests last for about ten milliseconds.
 const SLOTS: usize = 1 << 18;
@@ -217,7 +217,7 @@ static FLUSH_AT_EXIT: extern "C" fn() = {
         let Some(recorders) = RECORDERS.existing() else { return };
         let (_no_cancel, mut list) = (NoCancel::new(), None);
         // Another thread may be building a cache. Or this one was, and is in a signal handler.
-        poll(POLLS_AT_EXIT, || list.insert(recorders.try_lock()).is_ok());
+        crate::sync::poll(POLLS_AT_EXIT, || list.insert(recorders.try_lock()).is_ok());
         let open = list.iter().flatten().flat_map(|list| list.iter());
         open.for_each(|it| it.push_and_flush(Record::bare(Kind::Exit, 0)));
     }
