@@ -396,12 +396,15 @@ impl<R: Registrar> Cache<R> {
         if in_callback() {
             return Err(Cause::Reentrant.into());
         }
+        let _no_cancel = NoCancel::new();
         if !self.engine.is_forked() {
-            let _no_cancel = NoCancel::new();
             self.owner.workers.end_prefetches();
         }
         if self.engine.close()? {
             self.owner.after_close();
+        } else {
+            // The thread that has closed it may not have got this far.
+            self.engine.store.end_notices();
         }
         self.engine.check_deregistrations()
     }

@@ -12,6 +12,8 @@ pub struct Explanation {
     miss: Option<MissReason>,
     finding: Finding,
     limits: Limits,
+    /// The limit that a new entry would have to evict for.
+    full_at: Option<Eviction>,
 }
 
 /// What is known beyond the reason.
@@ -32,8 +34,13 @@ pub(crate) enum Finding {
 }
 
 impl Explanation {
-    pub(crate) fn new(miss: Option<MissReason>, finding: Finding, limits: Limits) -> Self {
-        Self { miss, finding, limits }
+    pub(crate) fn new(
+        miss: Option<MissReason>,
+        finding: Finding,
+        limits: Limits,
+        full_at: Option<Eviction>,
+    ) -> Self {
+        Self { miss, finding, limits, full_at }
     }
 
     /// Why the request would miss, or `None` if it would hit.
@@ -45,7 +52,7 @@ impl Explanation {
     fn limit(&self, cause: Eviction) -> Option<String> {
         let limits = &self.limits;
         let lower = |name: &str, soft: usize, hard: usize| {
-            format!("{}{name}={}", if hard < soft { "hard_" } else { "" }, soft.min(hard))
+            format!("{}{name}={}", if hard <= soft { "hard_" } else { "" }, soft.min(hard))
         };
         Some(match cause {
             Eviction::Bytes => lower("max_bytes", limits.max_bytes, limits.hard_max_bytes),
@@ -75,13 +82,34 @@ impl Explanation {
                 "by flush, evict_one, a lower max_entry_bytes or a fork (see flush_before_fork)."
             }
             _ => match self.limit(cause) {
-                Some(limit) => {
-                    let advice = "Raise it, unless the buffer has been freed since.";
-                    return write!(f, "for a limit, which is now {limit}. {advice}");
-                }
+                Some(limit) => return write!(f, "for a limit, which is now {limit}."),
                 None => "for a limit that has been lifted since.",
             },
         })
+    }
+
+    /// What the limits mean for the next request, which could be cached.
+    fn room(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Eviction::{Bytes, DeviceBytes, IdleRegions, IdleTimeout, Regions};
+        let cause = match self.finding {
+            Finding::Fate(Fate::Evicted(cause) | Fate::CrowdedOut(cause)) => Some(cause),
+            _ => None,
+        };
+        match (self.full_at.and_then(|cause| self.limit(cause)), cause) {
+            (Some(limit), _) => {
+                let outcome = if limit.starts_with("hard_") { "fail" } else { "not be cached" };
+                write!(
+                    f,
+                    " The budget is full at {limit}, so it would evict others or, if they are held, {outcome}."
+                )?;
+                f.write_str(" Raise that if these buffers are used again and not freed in between.")
+            }
+            (None, Some(Bytes | DeviceBytes | Regions)) => {
+                f.write_str(" There is room now, so the limit is too low only if this recurs.")
+            }
+            (None, Some(IdleRegions | IdleTimeout)) => f.write_str(" Raise it if this recurs."),
+            (None, _) => Ok(()),
+        }
     }
 }
 
@@ -93,12 +121,7 @@ impl fmt::Display for Explanation {
         let limit = |cause: &Eviction| self.limit(*cause).unwrap_or_else(|| "a limit".into());
         match (reason, &self.finding) {
             (_, Finding::Fate(Fate::Evicted(cause))) => self.eviction(f, *cause),
-            (_, Finding::Fate(Fate::CrowdedOut(cause))) => write!(
-                f,
-                "last time it was not cached, because held registrations took all of {}. Raise that, or \
-                 release them sooner.",
-                limit(cause)
-            ),
+            (_, Finding::Fate(Fate::CrowdedOut(_))) => f.write_str("last time held registrations had all the room."),
             (_, Finding::NeverFits) => write!(
                 f,
                 "it would fail, since it alone exceeds hard_max_bytes={}. Raise that, or ask for smaller ranges.",
@@ -146,10 +169,12 @@ impl fmt::Display for Explanation {
                 "the memory is shared or backed by a file, where pages can be replaced unseen. If nothing \
                  truncates it or punches holes in it, vouch for it or turn cache_shared_mappings on.",
             ),
-            _ => f.write_str(
-                "no registration has covered all of it, as far as the cache remembers. Nothing needs changing \
-                 if the buffer will be used again.",
-            ),
+            _ => f.write_str("no registration has covered all of it, as far as the cache remembers."),
+        }?;
+        if matches!(reason, FirstUse | Evicted | Replaced | MoreRights) {
+            self.room(f)
+        } else {
+            Ok(())
         }
     }
 }

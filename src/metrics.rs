@@ -72,7 +72,13 @@ impl Metrics {
                 label,
                 usage.entries as f64,
             );
-            self.add(owner, "entry_bytes", "Their size.", label, usage.bytes as f64);
+            self.add(
+                owner,
+                "entry_bytes",
+                "The size of the registrations of each status.",
+                label,
+                usage.bytes as f64,
+            );
         }
         use Rung::*;
         for other in [HooksAndUserfaultfd, Userfaultfd, Hooks, Unwatched, External] {

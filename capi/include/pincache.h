@@ -359,7 +359,7 @@ typedef void (*pincache_notice_fn)(void *context, const pincache_notice_t *notic
 
 // What to report under one name. Either of the two may be NULL. It never grows.
 struct pincache_metrics_source {
-    // The value of the label `cache` or `budget`.
+    // The value of the label `cache` or `budget`. The same for two caches, or two budgets, gives -EINVAL.
     const char *name;
     const pincache_t *cache;
     const pincache_budget_t *budget;

@@ -1,18 +1,19 @@
 //! Statistics in Prometheus' text format.
 
+use std::collections::BTreeSet;
 use std::ffi::{c_char, c_int};
 use std::slice;
 
 use pincache::Metrics;
 
-use crate::boundary::{allocating, non_null, status, text, write_text};
+use crate::boundary::{Failure, allocating, non_null, status, text, write_text};
 use crate::budget::pincache_budget_t;
 use crate::cache::pincache_t;
 
 /// What to report under one name. Either of the two may be NULL. It never grows.
 #[repr(C)]
 pub struct pincache_metrics_source {
-    /// The value of the label `cache` or `budget`.
+    /// The value of the label `cache` or `budget`. The same for two caches, or two budgets, gives -EINVAL.
     pub name: *const c_char,
     pub cache: *const pincache_t,
     pub budget: *const pincache_budget_t,
@@ -35,13 +36,22 @@ pub unsafe extern "C" fn pincache_format_metrics(
     status(|| {
         let (sources, length) =
             (non_null(sources.cast_mut(), "sources")?, non_null(length, "length")?);
-        let mut metrics = Metrics::new();
+        let (mut metrics, mut taken) = (Metrics::new(), BTreeSet::new());
         // SAFETY: the header's rules, and the caller gave the number of its sources.
         for source in unsafe { slice::from_raw_parts(sources.as_ptr(), count) } {
             // SAFETY: the header's rules.
             let (name, cache, budget) = unsafe {
                 (text(source.name, "name")?, source.cache.as_ref(), source.budget.as_ref())
             };
+            let kinds = [cache.map(|_| "caches"), budget.map(|_| "budgets")].into_iter();
+            if let Some(kind) =
+                allocating(|| kinds.flatten().find(|kind| !taken.insert((*kind, name))))?
+            {
+                return Err(Failure::new(
+                    libc::EINVAL,
+                    format_args!("two {kind} are called {name:?}"),
+                ));
+            }
             if let Some(cache) = cache {
                 metrics = allocating(|| metrics.cache(name, cache))?;
             }

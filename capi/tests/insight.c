@@ -39,6 +39,8 @@ static void metrics_are_cut_like_snprintf(pincache_t *cache)
     CHECK(strstr(page, "\npincache_budget_max_regions{budget=\"nic\"} 1\n"));
     CHECK_OK(pincache_format_metrics(sources, 2, small, sizeof small, &again));
     CHECK(again == length && strcmp(small, "# HELP ") == 0);
+    sources[1] = sources[0];
+    CHECK_EQ(pincache_format_metrics(sources, 2, NULL, 0, &length), -EINVAL);
     sources[0].name = NULL;
     CHECK_EQ(pincache_format_metrics(sources, 2, NULL, 0, &length), -EINVAL);
     pincache_budget_free(budget);

@@ -119,9 +119,10 @@ impl Ghosts {
         let (mut sets, len) = (Vec::new(), (self.sets.len() * 4).max(FEWEST_SETS));
         if sets.try_reserve_exact(len).is_ok() {
             sets.resize(len, [NONE; WAYS]);
-            let old = std::mem::replace(&mut self.sets, sets);
-            let oldest_first = old.iter().flat_map(|set| set.iter().rev());
-            oldest_first.filter(|ghost| ghost.len > 0).for_each(|ghost| self.file(*ghost));
+            let mut old = std::mem::replace(&mut self.sets, sets).into_flattened();
+            // Oldest first.
+            old.sort_unstable_by_key(|ghost| ghost.number.wrapping_sub(self.remembered));
+            old.iter().filter(|ghost| ghost.len > 0).for_each(|ghost| self.file(*ghost));
         }
     }
 }

@@ -174,9 +174,7 @@ impl Arbiter for BudgetShared {
 
     fn deregister_postponed(&self) {
         if let Some(mut budget) = self.lock() {
-            while budget.state().resume_any() {
-                budget.pause_if_due();
-            }
+            budget.resume_postponed();
         }
     }
 
@@ -226,6 +224,13 @@ impl<'a> BudgetGuard<'a> {
     /// From now on this guard leaves the registrar to other threads.
     pub(crate) fn postpone_deregistrations(&mut self) {
         self.deregisters = When::Later;
+    }
+
+    /// Lists what has been postponed, as far as this thread may deregister it.
+    pub(super) fn resume_postponed(&mut self) {
+        while self.state().resume_any() {
+            self.pause_if_due();
+        }
     }
 
     /// Runs `work` without the lock.

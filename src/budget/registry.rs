@@ -288,8 +288,7 @@ impl Registry {
                 }
                 Evicted::Condemned => {
                     self.lru.remove(entry);
-                    store.counters.evictions.bump();
-                    self.ghosts.remember(store.serial, entry.region(), Fate::Evicted(cause));
+                    self.note_eviction(entry, cause);
                     return self.condemn(entry);
                 }
             }
@@ -300,7 +299,18 @@ impl Registry {
     /// As [`Self::try_evict`], but an entry that is being hit goes too. It would stay in the LRU, where no release
     /// takes the lock and looks at the limits.
     pub(super) fn expel(&mut self, entry: Entry<'_>, cause: Eviction) -> bool {
-        self.try_evict(entry, cause) || entry.state.load().in_lru() && self.retire(entry)
+        let is_listed = self.try_evict(entry, cause);
+        if !entry.state.load().in_lru() {
+            return is_listed;
+        }
+        self.note_eviction(entry, cause);
+        self.retire(entry)
+    }
+
+    fn note_eviction(&mut self, entry: Entry<'_>, cause: Eviction) {
+        let store = Store::of(entry);
+        store.counters.evictions.bump();
+        self.ghosts.remember(store.serial, entry.region(), Fate::Evicted(cause));
     }
 
     /// As [`Self::try_evict`], for the oldest entry. `None` if there is none.

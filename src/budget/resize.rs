@@ -41,6 +41,7 @@ impl BudgetGuard<'_> {
         registry.limits = Bounds::new(&registry.given);
         // Requests that wait for room may have some now, or may never get any.
         registry.vacancies += 1;
+        self.resume_postponed();
         self.drain();
         Ok(())
     }

@@ -32,7 +32,9 @@ impl Engine {
             return Err(Cause::Closed.into());
         }
         let (miss, finding) = self.diagnose(&mut budget, wanted)?;
-        let limits = budget.state().registry.given;
+        let registry = &budget.state().registry;
+        let full_at = self.cost(wanted).1.lacks(registry.pinned, registry.soft_limit());
+        let limits = registry.given;
         drop(budget);
         let finding = match miss {
             Some(MissReason::Unwatchable) => match self.watch.rung() {
@@ -42,7 +44,7 @@ impl Engine {
             Some(MissReason::FirstUse) if options.is_exact => Finding::Exact,
             _ => finding,
         };
-        Ok(Explanation::new(miss, finding, limits))
+        Ok(Explanation::new(miss, finding, limits, full_at))
     }
 
     fn diagnose(
@@ -94,11 +96,18 @@ impl Engine {
         }
     }
 
+    /// What would be registered for the request alone, and what that would count for.
+    fn cost(&self, Wanted { own, descriptor, options, .. }: Wanted<'_>) -> (Region, Amount) {
+        let registered = self.aligned(own).filter(|_| !options.is_exact).unwrap_or(own);
+        (
+            registered,
+            Amount::for_range(registered, descriptor.identity.is_some(), self.policy.page_size),
+        )
+    }
+
     /// The limit that the request's own entry would exceed in an empty cache.
     fn exceeded_alone(&self, limits: Bounds, wanted: Wanted<'_>) -> Option<Finding> {
-        let Wanted { own, descriptor, options, .. } = wanted;
-        let registered = self.aligned(own).filter(|_| !options.is_exact).unwrap_or(own);
-        let cost = Amount::for_range(registered, descriptor.identity.is_some(), limits.page_size);
+        let (registered, cost) = self.cost(wanted);
         match () {
             () if !cost.fits(Amount::default(), limits.hard) => Some(Finding::NeverFits),
             () if registered.len() > limits.entry_bytes => Some(Finding::Oversize),

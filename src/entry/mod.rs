@@ -38,7 +38,7 @@
 //! # Locks
 //!
 //! Hits, hooks and the userfaultfd reader take none. No lock is held while user code runs: a
-//! registrar, a device query, or the destructor of either. A thread takes a lock only while it holds
+//! registrar, a device query, or the destructor of either. The one exception is in the table. A thread takes a lock only while it holds
 //! none but those that this table allows.
 //!
 //! | Lock | Guards | Taken under it |
@@ -53,6 +53,8 @@
 //! | a background request's | which budget it waits for | |
 //! | a budget's reaper slot | the start of that thread | |
 //! | the reaper's roster, and a cache's seat in it | which caches it serves | |
+//! | a cache's notices' | what has been told. The handler runs under it, and only closing waits for it. | whatever the handler takes |
+//! | a trace's writer's | its file, for the life of one thread | |
 //! | the process's budget, and its list of traces | finding or making one | |
 //! | the list of caches to flush before a fork | that list, across a forking thread's bounded wait for the reapers | |
 //!

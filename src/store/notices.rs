@@ -13,7 +13,7 @@ use crate::entry::thread_id::in_callback;
 use crate::os::exit;
 
 impl Store {
-    /// Runs user code, so hold no lock that anyone waits for.
+    /// Runs user code, so hold no lock but the notices' own.
     #[cold]
     pub(super) fn announce(&self, notice: &Notice<'_>) {
         #[cfg(feature = "tracing")]
@@ -39,10 +39,9 @@ impl Store {
 
     /// Tells what is left to tell. Outside a callback it also waits for another thread that is telling.
     pub(crate) fn end_notices(&self) {
-        // The lock orders it for each thread that comes later.
-        self.notices.is_closed.store(true, Relaxed);
-        if let Some(rung) = self.notices.rung.as_ref().filter(|_| !in_callback()) {
-            drop(rung.lock().unwrap_or_else(PoisonError::into_inner));
+        let rung = self.notices.rung.as_ref().filter(|_| !in_callback());
+        let turn = rung.map(|rung| rung.lock().unwrap_or_else(PoisonError::into_inner));
+        if !self.notices.is_closed.swap(true, Relaxed) && turn.is_some() {
             self.announce_stopped_trace();
         }
     }

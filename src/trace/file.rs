@@ -26,6 +26,9 @@ pub(super) struct TraceFile(CheckedFd);
 impl TraceFile {
     /// Creates `stem.HOST.PID`, and never opens a file that exists. Addresses are for their owner's eyes only.
     pub(super) fn create(stem: &Path) -> io::Result<Self> {
+        if stem.is_dir() {
+            return Err(io::Error::new(ErrorKind::IsADirectory, "it is a directory"));
+        }
         let system = nix::sys::utsname::uname()?;
         let host = system.nodename().to_string_lossy().replace('/', "_");
         let create = |attempt: u32| {

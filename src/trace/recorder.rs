@@ -144,6 +144,10 @@ impl Recorder {
 
     /// Async-signal-safe.
     pub(super) fn push(&self, record: Record) {
+        // A hold that outlives the last cache must not fill the ring, which nobody empties then.
+        if self.state.load(Relaxed) < ONE_CACHE {
+            return;
+        }
         match self.ring.push(record.to_words()) {
             Some(position) if (position + 1).is_multiple_of(BATCH as u64) => {
                 self.doorbell.ring_urgently()
@@ -236,6 +240,10 @@ mod tests {
         fs::create_dir(&directory).unwrap();
         let file = TraceFile::create(&directory.join("trace")).unwrap();
         let recorder = Box::leak(Box::new(Recorder::new(&directory, Ok(file)).unwrap()));
+        recorder.push(Record::bare(Kind::Flush, 0));
+        assert_eq!(recorder.ring.claimed(), 0, "no cache is open");
+        // As if one were, and the thread had stalled.
+        recorder.state.store(ONE_CACHE, Relaxed);
         (0..SLOTS + 21).for_each(|_| recorder.push(Record::bare(Kind::Flush, 0)));
         recorder.open_cache();
         wait_until(|| recorder.written.get() == SLOTS as u64);

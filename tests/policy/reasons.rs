@@ -32,7 +32,7 @@ fn an_eviction_names_the_limit_that_it_was_for() {
         builder.set(name, value).unwrap();
         let (cache, memory) = (counting(builder), Mapping::new(6));
         [0, 3].iter().for_each(|first| _ = cache.use_once(memory.span(*first, 2)));
-        cache.expect(memory.span(1, 1), READ, Some(Evicted), &format!(" {name}={value}."));
+        cache.expect(memory.span(1, 1), READ, Some(Evicted), &format!(" {name}={value}"));
     }
 }
 
@@ -57,7 +57,7 @@ fn other_evictions_name_their_causes_too() {
         memory.buffer(1),
         READ,
         Some(Evicted),
-        "held registrations took all of max_regions=1",
+        "held registrations had all the room. The budget is full at max_regions=1",
     );
 }
 
@@ -90,6 +90,28 @@ fn the_latest_fate_counts_whatever_the_sizes() {
     cache.invalidate(memory.all());
     cache.collect();
     cache.expect(memory.span(0, 1), READ, Some(Replaced), "");
+}
+
+#[test]
+fn an_explanation_tells_whether_there_is_room_now() {
+    let (cache, memory) =
+        (counting(unlimited().max_regions(1).hard_max_regions(1)), Mapping::for_buffers(2));
+    let explain = || cache.explain(memory.buffer(1), READ).unwrap().to_string();
+    let _held = cache.hold(memory.buffer(0));
+    assert!(
+        explain().contains("full at hard_max_regions=1") && explain().contains("fail"),
+        "{}",
+        explain()
+    );
+    assert!(cache.try_hold(memory.buffer(1)).is_err());
+    ["hard_max_regions", "max_regions"]
+        .iter()
+        .for_each(|name| cache.budget().set(name, "9").unwrap());
+    assert!(
+        explain().contains("There is room now") && !explain().contains("Raise"),
+        "{}",
+        explain()
+    );
 }
 
 #[test]

@@ -72,6 +72,15 @@ fn what_is_only_waiting_for_its_deregistration_is_no_reason_to_evict_more() {
 }
 
 #[test]
+fn what_was_left_for_later_goes_before_a_change_returns() {
+    let (cache, memory) = (counting(unlimited()), Mapping::new(1));
+    let held = [(); 8].map(|()| cache.hold_as(memory.all(), pincache::Mode::Bypass));
+    held.into_iter().for_each(Held::release_later);
+    cache.budget().set("hard_max_regions", "1").unwrap();
+    assert_eq!(cache.ledger().live_count(), 0);
+}
+
+#[test]
 fn a_change_keeps_no_registrar_past_the_drop_of_its_cache() {
     let (gate, memory) = (Gate::closed(), Mapping::for_buffers(200));
     let slow = unlimited().build(Backend::counting().stalling_deregister(&gate)).unwrap();

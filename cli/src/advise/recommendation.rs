@@ -65,7 +65,7 @@ pub fn notes(survey: &Survey, sizing: &Sizing) -> Vec<String> {
     let mut notes = Vec::new();
     for trace in &survey.traces {
         if !trace.complete {
-            notes.push(format!("{} is cut short, and was read as far as it goes.", trace.path));
+            notes.push(format!("{} is cut short or damaged, and was read as far as it goes. For the whole run these limits may be too low.", trace.path));
         }
         if trace.lost_events > 0 {
             notes.push(format!(

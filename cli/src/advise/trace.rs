@@ -15,6 +15,8 @@ const VERSION: u32 = 1;
 const LONGEST_HEADER: u64 = 4096;
 const LONGEST_RECORD: usize = 1 + 5 * 10;
 const CHUNK: usize = 64 << 10;
+/// A gap can take the openings of a few caches. A record of one far beyond them is garbage.
+const UNANNOUNCED_CACHES: u64 = 16;
 
 /// By their numbers in the format.
 pub const SETTINGS: [&str; 14] = [
@@ -153,6 +155,10 @@ impl TraceFile {
     }
 
     fn open(path: &Path) -> Result<Self> {
+        ensure!(
+            path.try_exists()?,
+            "No such file. A program that built no cache leaves none, and `pincache run --print-stats` tells why"
+        );
         let metadata = fs::metadata(path)?;
         ensure!(metadata.is_file(), "it is not a regular file, and a trace is read many times");
         let mut head = Vec::new();
@@ -163,7 +169,7 @@ impl TraceFile {
         // One that was cut off in its header has no records.
         let end = metadata.len();
         let mut file =
-            Self { path: path.into(), program: String::new(), page_size: 4096, start: end, end };
+            Self { path: path.into(), program: "unknown".into(), page_size: 4096, start: end, end };
         let mut lines =
             head.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"));
         let mut read = 0;
@@ -201,7 +207,8 @@ impl TraceFile {
             let mut file = File::open(&self.path)?;
             file.seek(SeekFrom::Start(self.start))?;
             let (mut file, mut left) = (file.take(self.size()), self.size());
-            let (mut decoder, mut bytes) = (Decoder { last: [[0; 2]; 256] }, Vec::new());
+            let (mut decoder, mut bytes) =
+                (Decoder { last: [[0; 2]; 256], last_cache: 0 }, Vec::new());
             loop {
                 let added = file.by_ref().take(CHUNK as u64).read_to_end(&mut bytes)?;
                 let mut rest = &bytes[..];
@@ -267,6 +274,8 @@ fn files_named(name: &Path) -> Vec<PathBuf> {
 struct Decoder {
     /// For each kind, the last address and the last extra.
     last: [[u64; 2]; 256],
+    /// The highest that has opened.
+    last_cache: u64,
 }
 
 impl Decoder {
@@ -279,8 +288,13 @@ impl Decoder {
         for number in &mut numbers {
             *number = take_number(&mut rest)?;
         }
-        *bytes = rest;
         let [cache, terms, addr_step, len, extra_step] = numbers;
+        if kind == 1 {
+            self.last_cache = self.last_cache.max(cache);
+        } else if cache.saturating_sub(self.last_cache) > UNANNOUNCED_CACHES {
+            return None;
+        }
+        *bytes = rest;
         let last = &mut self.last[usize::from(kind)];
         for (last, step) in last.iter_mut().zip([addr_step, extra_step]) {
             *last = last.wrapping_add(step >> 1 ^ (step & 1).wrapping_neg());

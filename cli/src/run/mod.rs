@@ -8,8 +8,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use nix::unistd::{AccessFlags, access};
 use pincache::{Cache, Monitor, Setting};
 
 use self::environment::Environment;
@@ -78,6 +79,10 @@ pub fn run(options: &Options, json: bool) -> Result<ExitCode> {
 fn environment_for(options: &Options) -> Result<Environment> {
     check_settings()?;
     let trace = options.trace.as_deref().map(settings::trace_stem).transpose()?;
+    let is_program = |stem: &&PathBuf| access(*stem, AccessFlags::X_OK).is_ok();
+    if let Some(program) = trace.as_ref().filter(is_program) {
+        bail!("--trace has taken the program {} for its FILE: put -- before it", program.display());
+    }
     let environment = Environment::new(options, &Installation::find()?, trace);
     if options.print_env {
         environment.check_printable()?;

@@ -104,6 +104,8 @@ fn each_process_has_one_file_for_all_its_caches() {
 fn a_name_that_cannot_work_is_an_error_and_doctor_leaves_no_trace() {
     let refused = run("cyclic", [("PINCACHE_TRACE", "/no/such/directory/trace")]);
     assert_mentions(&refused.said, &["cannot create the trace /no/such/directory/trace"]);
+    assert_mentions(&run("cyclic", [("PINCACHE_TRACE", "/tmp/")]).said, &["it is a directory"]);
+    pincache("run --trace /bin/sh true").assert_refuses(&["put -- before"]);
     pincache("run --trace /no/such/directory/trace -- true").assert_refuses(&["cannot trace to"]);
 
     let directory = tempfile::tempdir().unwrap();
@@ -134,6 +136,17 @@ fn a_trace_that_is_cut_anywhere_is_read_as_far_as_it_goes() {
         (&zeroed["requests"], &zeroed["traces"][0]["complete"]),
         (&json!(30), &json!(false))
     );
+}
+
+#[test]
+fn garbage_after_a_trace_is_not_taken_for_requests() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let garbage: Vec<_> =
+        (0..5000).map(|_| if random.bool() { 4 } else { random.u8(2..) }).collect();
+    let report =
+        with_bytes(&[fs::read(sample()).unwrap(), garbage].concat(), |advise| advise.report(0));
+    assert!(report["requests"].as_u64().unwrap() < 33, "{report}");
+    assert_mentions(&report["notes"], &["damaged", "too low"]);
 }
 
 #[test]
