@@ -403,7 +403,8 @@ impl<R: Registrar> Cache<R> {
         if self.engine.close()? {
             self.owner.after_close();
         } else {
-            // The thread that has closed it may not have got this far.
+            // The thread that has closed it may not have got this far. No handler may run after this returns,
+            // even if the failure of that thread's last flush of a trace then goes untold.
             self.engine.store.end_notices();
         }
         self.engine.check_deregistrations()

@@ -12,8 +12,14 @@ pub struct Explanation {
     miss: Option<MissReason>,
     finding: Finding,
     limits: Limits,
-    /// The limit that a new entry would have to evict for.
-    full_at: Option<Eviction>,
+    full_at: Option<Full>,
+}
+
+/// The limit that a new entry would have to evict for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Full {
+    Soft(Eviction),
+    Hard(Eviction),
 }
 
 /// What is known beyond the reason.
@@ -38,7 +44,7 @@ impl Explanation {
         miss: Option<MissReason>,
         finding: Finding,
         limits: Limits,
-        full_at: Option<Eviction>,
+        full_at: Option<Full>,
     ) -> Self {
         Self { miss, finding, limits, full_at }
     }
@@ -95,9 +101,14 @@ impl Explanation {
             Finding::Fate(Fate::Evicted(cause) | Fate::CrowdedOut(cause)) => Some(cause),
             _ => None,
         };
-        match (self.full_at.and_then(|cause| self.limit(cause)), cause) {
-            (Some(limit), _) => {
-                let outcome = if limit.starts_with("hard_") { "fail" } else { "not be cached" };
+        let Limits { hard_max_bytes, hard_max_regions, .. } = self.limits;
+        let full_at = self.full_at.and_then(|full| match full {
+            Full::Soft(cause) => Some((self.limit(cause)?, "not be cached")),
+            Full::Hard(Regions) => Some((format!("hard_max_regions={hard_max_regions}"), "fail")),
+            Full::Hard(_) => Some((format!("hard_max_bytes={hard_max_bytes}"), "fail")),
+        });
+        match (full_at, cause.filter(|cause| self.limit(*cause).is_some())) {
+            (Some((limit, outcome)), _) => {
                 write!(
                     f,
                     " The budget is full at {limit}, so it would evict others or, if they are held, {outcome}."

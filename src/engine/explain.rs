@@ -9,7 +9,7 @@ use crate::budget::{Amount, Bounds, BudgetGuard};
 use crate::entry::state::Lifetime;
 use crate::entry::{Candidate, Descriptor};
 use crate::error::Cause;
-use crate::explanation::Finding;
+use crate::explanation::{Finding, Full};
 use crate::monitor::{Claim, Coverage};
 use crate::os::cancel::NoCancel;
 use crate::{Error, Explanation, MissReason, Mode, Options, Region, Rung};
@@ -33,7 +33,13 @@ impl Engine {
         }
         let (miss, finding) = self.diagnose(&mut budget, wanted)?;
         let registry = &budget.state().registry;
-        let full_at = self.cost(wanted).1.lacks(registry.pinned, registry.soft_limit());
+        let lacks = |limit| self.cost(wanted).1.lacks(registry.pinned, limit);
+        let full_at = match lacks(registry.limits.hard) {
+            // It can have the room of the entry that it replaces, which may still be counted.
+            _ if miss == Some(MissReason::Replaced) => None,
+            Some(cause) => Some(Full::Hard(cause)),
+            None => lacks(registry.soft_limit()).map(Full::Soft),
+        };
         let limits = registry.given;
         drop(budget);
         let finding = match miss {

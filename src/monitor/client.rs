@@ -322,7 +322,11 @@ impl<K: Kernel> Watch for MonitorClient<K> {
     fn is_first_request(&self, pages: Region) -> Option<bool> {
         // Hooks alone watch for nothing.
         let costs = self.active_among(self.observer.status.load()).userfaultfd;
-        costs.then(|| self.observer.vmas.recent.is_first_request(pages, THROWAWAY_MAPPING))?
+        let Observer { vmas, forecast, .. } = self.observer;
+        let (mapping, is_first) =
+            costs.then(|| vmas.recent.is_first_request(pages, THROWAWAY_MAPPING))??;
+        forecast.throwaway_len.set(if is_first { mapping.len() as u64 } else { 0 });
+        Some(is_first)
     }
 
     fn maintain(&self) {

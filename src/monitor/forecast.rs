@@ -12,6 +12,8 @@ pub(super) struct Forecast {
     pub(super) neighbours: Counter,
     /// The next mapping of this length is watched wherever it is.
     pub(super) len: Counter,
+    /// The next one of this length that refills a hole is likely to be used once and unmapped, and is not watched.
+    pub(super) throwaway_len: Counter,
 }
 
 impl Forecast {

@@ -59,25 +59,26 @@ impl Recent {
         Some((PackedRange::from_bits(found).region(), found & WATCHED != 0))
     }
 
-    /// Whether this is the first such call for the mapping that covers `pages`, and the mappings of the
+    /// The mapping that covers `pages`, and whether this is the first such call for it while the mappings of the
     /// earlier calls have all but gone. `None` unless it is here, and at most `longest`.
-    pub(super) fn is_first_request(&self, pages: Region, longest: usize) -> Option<bool> {
+    pub(super) fn is_first_request(&self, pages: Region, longest: usize) -> Option<(Region, bool)> {
         let mark = |word| {
             let mapping = PackedRange::from_bits(word).region();
             (mapping.covers(pages) && mapping.len() <= longest).then_some(word | REQUESTED)
         };
         let before =
             self.records.iter().find_map(|word| word.fetch_update(AcqRel, Acquire, mark).ok())?;
+        let mapping = PackedRange::from_bits(before).region();
         let requested = self.records.iter().filter(|word| word.load(Acquire) & REQUESTED != 0);
         if before & REQUESTED == 0
             && self.lost_track.get() == 0
             && requested.count() <= MOST_REQUESTED
         {
-            return Some(true);
+            return Some((mapping, true));
         }
         self.lost_track.set(0);
         self.records.iter().for_each(|word| _ = word.fetch_and(!REQUESTED, AcqRel));
-        Some(false)
+        Some((mapping, false))
     }
 
     /// It takes an empty place if there is one, so that churn displaces no other record.

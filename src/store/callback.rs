@@ -71,8 +71,9 @@ pub(crate) unsafe fn handle_in<'a, H>(entry: Entry<'a>) -> &'a H {
 /// Runs user code. The error is a panic.
 #[inline]
 pub(crate) fn guarded<T>(budget: BudgetId, callback: impl FnOnce() -> T) -> io::Result<T> {
-    thread_id::as_callback(budget, || catch_unwind(AssertUnwindSafe(callback)))
-        .map_err(describe_panic)
+    thread_id::as_callback(budget, || {
+        catch_unwind(AssertUnwindSafe(callback)).map_err(describe_panic)
+    })
 }
 
 #[cold]

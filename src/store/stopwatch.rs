@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use crate::sync::Counter;
 
-/// No system call that pins is this quick, and reading the clock twice takes a good part of it.
-const TRIVIAL_NANOSECONDS: u64 = 250;
+/// Hardly any pin is this quick, and reading the clock twice can add a tenth to it.
+const TRIVIAL_NANOSECONDS: u64 = 1000;
 /// After this many trivial calls in a row, only a sample is timed.
 const STREAK: u64 = 64;
 /// A prime, so that it keeps step with no pattern of buffers.

@@ -29,6 +29,21 @@ fn buffers_that_are_used_once_stop_being_watched_until_one_is_used_again() {
 }
 
 #[test]
+fn so_do_buffers_that_refill_a_hole_among_watched_ones() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder().max_bytes(usize::MAX), Backend::counting());
+        // So many that they fill every older hole.
+        let mut kept: Vec<_> = (0..200).map(|_| buffer()).collect();
+        kept.iter().for_each(|block| _ = cache.warm(block.all()));
+        drop(kept.remove(150));
+        use_once_each(&cache, 1000);
+        assert_eq!(watched_bytes(buffer().all()), 0);
+        let unforeseen = buffer();
+        assert_eq!(watched_bytes(unforeseen.all()), pages(16), "the control: it is in the hole");
+    });
+}
+
+#[test]
 fn so_do_buffers_whose_unmap_the_program_reports_first() {
     on_top_rung(|stage| {
         let cache = stage.cache();

@@ -115,6 +115,34 @@ fn an_explanation_tells_whether_there_is_room_now() {
 }
 
 #[test]
+fn advice_on_room_is_about_the_limit_that_is_in_the_way() {
+    let memory = Mapping::new(16);
+    let explain = |cache: &TestCache| cache.explain(memory.span(0, 1), READ).unwrap().to_string();
+    let cache = counting(unlimited().max_regions(1));
+    cache.use_once(memory.span(0, 1));
+    cache.invalidate(memory.span(0, 1));
+    assert!(
+        !explain(&cache).contains("full"),
+        "the dead entry's room is free: {}",
+        explain(&cache)
+    );
+
+    let cache =
+        counting(quiet().max_bytes(pages(4)).hard_max_bytes(pages(8)).max_entry_bytes(pages(1)));
+    let _oversize = cache.hold(memory.span(8, 8));
+    assert!(
+        explain(&cache).contains(&format!("full at hard_max_bytes={}", pages(8))),
+        "{}",
+        explain(&cache)
+    );
+
+    let cache = counting(unlimited().max_idle_regions(0));
+    cache.use_once(memory.span(0, 1));
+    cache.budget().set("max_idle_regions", "unlimited").unwrap();
+    assert!(explain(&cache).ends_with("lifted since."), "{}", explain(&cache));
+}
+
+#[test]
 fn a_request_that_would_fail_says_so() {
     let (cache, memory) =
         (counting(quiet().max_bytes(1).hard_max_bytes(pages(1))), Mapping::new(2));
