@@ -5,7 +5,7 @@ use std::cell::Cell;
 use super::Engine;
 use super::admission::{Wanted, obstacle_of};
 use super::miss::evident_obstacle;
-use crate::budget::{Amount, Bounds, BudgetGuard};
+use crate::budget::{Amount, Bounds, BudgetGuard, BudgetState};
 use crate::entry::state::Lifetime;
 use crate::entry::{Candidate, Descriptor};
 use crate::error::Cause;
@@ -32,15 +32,8 @@ impl Engine {
             return Err(Cause::Closed.into());
         }
         let (miss, finding) = self.diagnose(&mut budget, wanted)?;
-        let registry = &budget.state().registry;
-        let lacks = |limit| self.cost(wanted).1.lacks(registry.pinned, limit);
-        let full_at = match lacks(registry.limits.hard) {
-            // It can have the room of the entry that it replaces, which may still be counted.
-            _ if miss == Some(MissReason::Replaced) => None,
-            Some(cause) => Some(Full::Hard(cause)),
-            None => lacks(registry.soft_limit()).map(Full::Soft),
-        };
-        let limits = registry.given;
+        let full_at = self.full_at(budget.state(), wanted);
+        let limits = budget.state().registry.given;
         drop(budget);
         let finding = match miss {
             Some(MissReason::Unwatchable) => match self.watch.rung() {
@@ -100,6 +93,20 @@ impl Engine {
             Coverage::Unmapped => Err(Cause::Unmapped(wanted.asked).into()),
             coverage => Ok(coverage),
         }
+    }
+
+    /// The request can have the room of the dead entries that it overlaps. Other dead ones are not looked for.
+    fn full_at(&self, state: &mut BudgetState, wanted: Wanted<'_>) -> Option<Full> {
+        let mut used = state.registry.pinned;
+        state.for_each_overlapping(&self.store, wanted.own, |_, entry| {
+            let seen = entry.state.load();
+            if seen.is_invalid() && !seen.is_pending() && !self.store.seems_in_use(entry) {
+                used -= Amount::of(entry, self.policy.page_size);
+            }
+        });
+        let (registry, (_, cost)) = (&state.registry, self.cost(wanted));
+        let hard = cost.lacks(used, registry.limits.hard).map(Full::Hard);
+        hard.or_else(|| cost.lacks(used, registry.soft_limit()).map(Full::Soft))
     }
 
     /// What would be registered for the request alone, and what that would count for.

@@ -325,7 +325,7 @@ impl<K: Kernel> Watch for MonitorClient<K> {
         let Observer { vmas, forecast, .. } = self.observer;
         let (mapping, is_first) =
             costs.then(|| vmas.recent.is_first_request(pages, THROWAWAY_MAPPING))??;
-        forecast.throwaway_len.set(if is_first { mapping.len() as u64 } else { 0 });
+        forecast.note_throwaway(mapping, is_first);
         Some(is_first)
     }
 

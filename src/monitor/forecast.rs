@@ -13,10 +13,31 @@ pub(super) struct Forecast {
     /// The next mapping of this length is watched wherever it is.
     pub(super) len: Counter,
     /// The next one of this length that refills a hole is likely to be used once and unmapped, and is not watched.
-    pub(super) throwaway_len: Counter,
+    throwaway_len: Counter,
+    /// The address of the last such one, until a request shows that it was a throwaway.
+    unconfirmed: Counter,
 }
 
 impl Forecast {
+    /// `mapping` has had a request that was not cached because it `is_first`, or one that ends such guesses.
+    pub(super) fn note_throwaway(&self, mapping: Region, is_first: bool) {
+        // A wrong guess may have added mappings for good, so none follows it.
+        if !is_first || [0, mapping.addr() as u64].contains(&self.unconfirmed.get()) {
+            self.unconfirmed.set(0);
+            self.throwaway_len.set(if is_first { mapping.len() as u64 } else { 0 });
+        }
+    }
+
+    /// Whether to take this new mapping for the next throwaway.
+    pub(super) fn guess_throwaway(&self, pages: Region) -> bool {
+        let is_due = self.throwaway_len.get() == pages.len() as u64;
+        if is_due {
+            self.throwaway_len.set(0);
+            self.unconfirmed.set(pages.addr() as u64);
+        }
+        is_due
+    }
+
     /// `fresh` is the mapping that the miss was in, if a hook has just seen it being made.
     pub(super) fn note_miss(&self, fresh: Option<Region>) {
         if self.neighbours.get() != NEIGHBOURS_PER_MISS {

@@ -40,7 +40,7 @@ impl<K: Kernel> Observer<K> {
         } else if pages.len() > SMALL_MAPPING {
             return false;
         }
-        let Forecast { neighbours, len, throwaway_len } = &self.forecast;
+        let Forecast { neighbours, len, .. } = &self.forecast;
         if readable && placement == Placement::Anywhere && len.get() == pages.len() as u64 {
             len.set(0);
             if self.note_border() == Some(Room::Ample) {
@@ -51,9 +51,8 @@ impl<K: Kernel> Observer<K> {
         let near = [below, Region::new(pages.end(), BLOCK)].map(is_watched);
         if near == [true; 2] {
             // It refills a hole. There is no end to those, so they have no allowance.
-            let is_throwaway = throwaway_len.get() == pages.len() as u64;
-            is_throwaway.then(|| throwaway_len.set(0));
-            return self.note_border() != Some(Room::Overdrawn) && !is_throwaway;
+            return self.note_border() != Some(Room::Overdrawn)
+                && !self.forecast.guess_throwaway(pages);
         }
         let allowance = neighbours.get();
         let extends = near != [false; 2] && allowance > 0 && readable && touches();

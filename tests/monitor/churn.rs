@@ -43,6 +43,23 @@ fn so_do_buffers_that_refill_a_hole_among_watched_ones() {
     });
 }
 
+/// Each that stayed unwatched would keep its neighbours apart for good.
+#[test]
+fn buffers_that_are_never_requested_are_taken_for_throwaways_only_once() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder().max_bytes(usize::MAX), Backend::counting());
+        let pool: Vec<_> = (0..200).map(|_| buffer()).collect();
+        pool.iter().for_each(|block| _ = cache.warm(block.all()));
+        let is_kept =
+            |(index, block): (usize, Block)| (index < 100 || index % 2 == 1).then_some(block);
+        let _pool: Vec<_> = pool.into_iter().enumerate().filter_map(is_kept).collect();
+        use_once_each(&cache, 1000);
+        let kept: Vec<_> =
+            (0..20).inspect(|_| use_once_each(&cache, 1)).map(|_| buffer()).collect();
+        assert_eq!(kept.iter().filter(|block| watched_bytes(block.all()) == 0).count(), 1);
+    });
+}
+
 #[test]
 fn so_do_buffers_whose_unmap_the_program_reports_first() {
     on_top_rung(|stage| {

@@ -126,6 +126,8 @@ fn advice_on_room_is_about_the_limit_that_is_in_the_way() {
         "the dead entry's room is free: {}",
         explain(&cache)
     );
+    let _has_taken_it = cache.hold(memory.span(2, 1));
+    assert!(explain(&cache).contains("full at max_regions=1"), "{}", explain(&cache));
 
     let cache =
         counting(quiet().max_bytes(pages(4)).hard_max_bytes(pages(8)).max_entry_bytes(pages(1)));
