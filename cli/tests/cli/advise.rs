@@ -59,7 +59,7 @@ fn it_predicts_an_allocators_churn() {
 
 #[test]
 fn it_says_when_a_cache_will_not_help() {
-    let traced = Traced::new("streaming", &[("PINTEST_REQUESTS", "1000")]);
+    let traced = Traced::new("streaming", &[("PINTEST_REQUESTS", "100")]);
     let report = traced.advise("").report(0);
     assert_eq!(report["cache_helps"], false, "{report:#}");
     assert_eq!(report["settings"]["PINCACHE_LEAVE_PINNED"], "off");

@@ -125,7 +125,8 @@ fn on_real_pins(workload: &str, requests: usize) {
         if workload == "streaming" || workload == "churn" && fastrand::u8(..4) == 0 {
             in_flight.clear();
             buffers[index] = Vec::new();
-            buffers[index] = if workload == "churn" { new(index) } else { new(2).repeat(4) };
+            // No hole in the heap is that large, so it is always a mapping of its own.
+            buffers[index] = if workload == "churn" { new(index) } else { vec![0; 5 << 20] };
         }
         in_flight.push_front(cache.acquire(Region::of(&buffers[index]), READ).unwrap());
         in_flight.truncate(3);
