@@ -12,14 +12,14 @@ pub struct Explanation {
     miss: Option<MissReason>,
     finding: Finding,
     limits: Limits,
-    full_at: Option<Full>,
+    full_at: Full,
 }
 
-/// The limit that a new entry would have to evict for.
+/// The limits that a new entry would have to evict for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Full {
-    Soft(Eviction),
-    Hard(Eviction),
+pub(crate) struct Full {
+    pub(crate) soft: Option<Eviction>,
+    pub(crate) hard: Option<Eviction>,
 }
 
 /// What is known beyond the reason.
@@ -44,7 +44,7 @@ impl Explanation {
         miss: Option<MissReason>,
         finding: Finding,
         limits: Limits,
-        full_at: Option<Full>,
+        full_at: Full,
     ) -> Self {
         Self { miss, finding, limits, full_at }
     }
@@ -72,7 +72,17 @@ impl Explanation {
         .filter(|limit| !limit.ends_with(&format!("={}", usize::MAX)))
     }
 
+    fn hard_limit(&self, cause: Eviction) -> String {
+        match cause {
+            Eviction::Regions => format!("hard_max_regions={}", self.limits.hard_max_regions),
+            _ => format!("hard_max_bytes={}", self.limits.hard_max_bytes),
+        }
+    }
+
     fn eviction(&self, f: &mut fmt::Formatter<'_>, cause: Eviction) -> fmt::Result {
+        // Oversize entries can fill the hard limit while the soft one has room.
+        let Limits { max_bytes, hard_max_bytes, .. } = self.limits;
+        let may_be_hard = max_bytes < hard_max_bytes && hard_max_bytes != usize::MAX;
         f.write_str("its registration was evicted ")?;
         f.write_str(match cause {
             Eviction::Exhaustion => {
@@ -88,6 +98,9 @@ impl Explanation {
                 "by flush, evict_one, a lower max_entry_bytes or a fork (see flush_before_fork)."
             }
             _ => match self.limit(cause) {
+                Some(soft) if may_be_hard && matches!(cause, Eviction::Bytes) => {
+                    return write!(f, "for a limit, which is now {soft} or {}.", self.hard_limit(cause));
+                }
                 Some(limit) => return write!(f, "for a limit, which is now {limit}."),
                 None => "for a limit that has been lifted since.",
             },
@@ -101,20 +114,20 @@ impl Explanation {
             Finding::Fate(Fate::Evicted(cause) | Fate::CrowdedOut(cause)) => Some(cause),
             _ => None,
         };
-        let Limits { hard_max_bytes, hard_max_regions, .. } = self.limits;
-        let full_at = self.full_at.and_then(|full| match full {
-            Full::Soft(cause) => Some((self.limit(cause)?, "not be cached")),
-            Full::Hard(Regions) => Some((format!("hard_max_regions={hard_max_regions}"), "fail")),
-            Full::Hard(_) => Some((format!("hard_max_bytes={hard_max_bytes}"), "fail")),
-        });
-        match (full_at, cause.filter(|cause| self.limit(*cause).is_some())) {
-            (Some((limit, outcome)), _) => {
-                write!(
-                    f,
-                    " The budget is full at {limit}, so it would evict others or, if they are held, {outcome}."
-                )?;
-                f.write_str(" Raise that if these buffers are used again and not freed in between.")
+        let soft = self.full_at.soft.and_then(|cause| self.limit(cause));
+        let full_at = match (soft, self.full_at.hard.map(|cause| self.hard_limit(cause))) {
+            (Some(soft), Some(hard)) if soft != hard => {
+                Some((format!("{soft} and {hard}"), "fail", "both"))
             }
+            (_, Some(hard)) => Some((hard, "fail", "that")),
+            (soft, None) => soft.map(|soft| (soft, "not be cached", "that")),
+        };
+        match (full_at, cause.filter(|cause| self.limit(*cause).is_some())) {
+            (Some((limits, outcome, them)), _) => write!(
+                f,
+                " The budget is full at {limits}, so unless freed buffers make room it would evict others or, if \
+                 they are held, {outcome}. Raise {them} if these buffers are used again and not freed in between."
+            ),
             (None, Some(Bytes | DeviceBytes | Regions)) => {
                 f.write_str(" There is room now, so the limit is too low only if this recurs.")
             }

@@ -96,7 +96,7 @@ impl Engine {
     }
 
     /// The request can have the room of the dead entries that it overlaps. Other dead ones are not looked for.
-    fn full_at(&self, state: &mut BudgetState, wanted: Wanted<'_>) -> Option<Full> {
+    fn full_at(&self, state: &mut BudgetState, wanted: Wanted<'_>) -> Full {
         let mut used = state.registry.pinned;
         state.for_each_overlapping(&self.store, wanted.own, |_, entry| {
             let seen = entry.state.load();
@@ -105,8 +105,9 @@ impl Engine {
             }
         });
         let (registry, (_, cost)) = (&state.registry, self.cost(wanted));
-        let hard = cost.lacks(used, registry.limits.hard).map(Full::Hard);
-        hard.or_else(|| cost.lacks(used, registry.soft_limit()).map(Full::Soft))
+        // The soft limit's `bytes` only repeats the hard one's.
+        let soft = Amount { bytes: usize::MAX, ..registry.soft_limit() };
+        Full { soft: cost.lacks(used, soft), hard: cost.lacks(used, registry.limits.hard) }
     }
 
     /// What would be registered for the request alone, and what that would count for.

@@ -145,6 +145,37 @@ fn advice_on_room_is_about_the_limit_that_is_in_the_way() {
 }
 
 #[test]
+fn both_limits_are_named_where_raising_one_may_not_help() {
+    let memory = Mapping::new(16);
+    let limited = || quiet().max_bytes(pages(8)).hard_max_bytes(pages(10));
+    let [soft, hard] = [format!("max_bytes={}", pages(8)), format!("hard_max_bytes={}", pages(10))];
+    let explain = |cache: &TestCache| cache.explain(memory.span(0, 4), READ).unwrap().to_string();
+
+    let cache = counting(limited().max_entry_bytes(pages(8)));
+    [0, 4, 8].iter().for_each(|at| _ = cache.use_once(memory.span(*at, 4)));
+    assert!(
+        explain(&cache).contains(&format!("full at {soft} and {hard},")),
+        "{}",
+        explain(&cache)
+    );
+
+    // An oversize entry counts only against the hard limit.
+    let cache = counting(limited().max_entry_bytes(pages(4)));
+    cache.use_once(memory.span(0, 4));
+    let _oversize = cache.hold(memory.span(6, 10));
+    assert!(explain(&cache).contains(&format!("now {soft} or {hard}.")), "{}", explain(&cache));
+}
+
+#[test]
+fn a_dead_entry_keeps_its_room_while_it_is_held() {
+    let (cache, memory) = (counting(unlimited().max_regions(1)), Mapping::new(1));
+    let _held = cache.hold(memory.all());
+    cache.invalidate(memory.all());
+    let explanation = cache.explain(memory.all(), READ).unwrap().to_string();
+    assert!(explanation.contains("full at max_regions=1"), "{explanation}");
+}
+
+#[test]
 fn a_request_that_would_fail_says_so() {
     let (cache, memory) =
         (counting(quiet().max_bytes(1).hard_max_bytes(pages(1))), Mapping::new(2));
