@@ -4,6 +4,7 @@ use crate::Region;
 use crate::sync::Counter;
 
 const NEIGHBOURS_PER_MISS: u64 = 256;
+const THROWAWAYS_PER_WRONG_GUESS: u64 = 1024;
 
 /// Hints, which may lose updates.
 #[derive(Default)]
@@ -14,18 +15,25 @@ pub(super) struct Forecast {
     pub(super) len: Counter,
     /// The next one of this length that refills a hole is likely to be used once and unmapped, and is not watched.
     throwaway_len: Counter,
-    /// The address of the last such one, until a request shows that it was a throwaway.
+    /// The address of the last such one, until it gets a request or guessing starts afresh.
     unconfirmed: Counter,
+    /// How many throwaways have come elsewhere meanwhile.
+    doubts: Counter,
 }
 
 impl Forecast {
     /// `mapping` has had a request that was not cached because it `is_first`, or one that ends such guesses.
     pub(super) fn note_throwaway(&self, mapping: Region, is_first: bool) {
-        // A wrong guess may have added mappings for good, so none follows it.
-        if !is_first || [0, mapping.addr() as u64].contains(&self.unconfirmed.get()) {
-            self.unconfirmed.set(0);
-            self.throwaway_len.set(if is_first { mapping.len() as u64 } else { 0 });
+        // A wrong guess may have added mappings for good, so the next one is long in coming.
+        if is_first && ![0, mapping.addr() as u64].contains(&self.unconfirmed.get()) {
+            self.doubts.bump();
+            if self.doubts.get() < THROWAWAYS_PER_WRONG_GUESS {
+                return;
+            }
         }
+        self.doubts.set(0);
+        self.unconfirmed.set(0);
+        self.throwaway_len.set(if is_first { mapping.len() as u64 } else { 0 });
     }
 
     /// Whether to take this new mapping for the next throwaway.

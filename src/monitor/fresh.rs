@@ -52,7 +52,7 @@ impl<K: Kernel> Observer<K> {
         if near == [true; 2] {
             // It refills a hole. There is no end to those, so they have no allowance.
             return self.note_border() != Some(Room::Overdrawn)
-                && !self.forecast.guess_throwaway(pages);
+                && !(readable && self.forecast.guess_throwaway(pages));
         }
         let allowance = neighbours.get();
         let extends = near != [false; 2] && allowance > 0 && readable && touches();

@@ -6,7 +6,8 @@
 //!
 //! - A large mapping is watched in blocks, and only where something is cached.
 //! - A hook ends the watch on its pages before the call, and renews it if they stay.
-//! - A [new mapping](super::fresh) among watched ones is watched at once, so that it merges with them.
+//! - A [new mapping](super::fresh) among watched ones is watched at once, so that it merges with them,
+//!   unless it is taken for a throwaway.
 //! - A watch that only gets in the way of discards [ends](super::retreat).
 //!
 //! Async-signal-safe, but for `watch_for_miss` and what only that calls.

@@ -45,7 +45,7 @@ fn so_do_buffers_that_refill_a_hole_among_watched_ones() {
 
 /// Each that stayed unwatched would keep its neighbours apart for good.
 #[test]
-fn buffers_that_are_never_requested_are_taken_for_throwaways_only_once() {
+fn buffers_that_are_never_requested_are_seldom_taken_for_throwaways() {
     on_top_rung(|stage| {
         let cache = stage.build(Cache::builder().max_bytes(usize::MAX), Backend::counting());
         let pool: Vec<_> = (0..200).map(|_| buffer()).collect();
@@ -57,6 +57,26 @@ fn buffers_that_are_never_requested_are_taken_for_throwaways_only_once() {
         let kept: Vec<_> =
             (0..20).inspect(|_| use_once_each(&cache, 1)).map(|_| buffer()).collect();
         assert_eq!(kept.iter().filter(|block| watched_bytes(block.all()) == 0).count(), 1);
+    });
+}
+
+#[test]
+fn guessing_resumes_some_time_after_a_wrong_guess() {
+    on_top_rung(|stage| {
+        let cache = stage.build(Cache::builder().max_bytes(usize::MAX), Backend::counting());
+        let mut pool: Vec<_> = (0..200).map(|_| buffer()).collect();
+        pool.iter().for_each(|block| _ = cache.warm(block.all()));
+        drop([pool.remove(150), pool.remove(120)]);
+        use_once_each(&cache, 1000);
+        let _never_requested = buffer();
+        let next_is_watched = || {
+            let block = buffer();
+            cache.use_once(block.all());
+            watched_bytes(block.all()) > 0
+        };
+        assert!(next_is_watched() && next_is_watched());
+        use_once_each(&cache, 2000);
+        assert!(!next_is_watched());
     });
 }
 
