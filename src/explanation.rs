@@ -15,12 +15,8 @@ pub struct Explanation {
     full_at: Full,
 }
 
-/// The limits that a new entry would have to evict for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Full {
-    pub(crate) soft: Option<Eviction>,
-    pub(crate) hard: Option<Eviction>,
-}
+/// The settings, with their values, that a new entry would have to evict for.
+pub(crate) type Full = [Option<(&'static str, usize)>; 5];
 
 /// What is known beyond the reason.
 #[derive(Clone, Debug)]
@@ -72,13 +68,6 @@ impl Explanation {
         .filter(|limit| !limit.ends_with(&format!("={}", usize::MAX)))
     }
 
-    fn hard_limit(&self, cause: Eviction) -> String {
-        match cause {
-            Eviction::Regions => format!("hard_max_regions={}", self.limits.hard_max_regions),
-            _ => format!("hard_max_bytes={}", self.limits.hard_max_bytes),
-        }
-    }
-
     fn eviction(&self, f: &mut fmt::Formatter<'_>, cause: Eviction) -> fmt::Result {
         // Oversize entries can fill the hard limit while the soft one has room.
         let Limits { max_bytes, hard_max_bytes, .. } = self.limits;
@@ -99,7 +88,7 @@ impl Explanation {
             }
             _ => match self.limit(cause) {
                 Some(soft) if may_be_hard && matches!(cause, Eviction::Bytes) => {
-                    return write!(f, "for a limit, which is now {soft} or {}.", self.hard_limit(cause));
+                    return write!(f, "for a limit, which is now {soft} or hard_max_bytes={hard_max_bytes}.");
                 }
                 Some(limit) => return write!(f, "for a limit, which is now {limit}."),
                 None => "for a limit that has been lifted since.",
@@ -114,25 +103,25 @@ impl Explanation {
             Finding::Fate(Fate::Evicted(cause) | Fate::CrowdedOut(cause)) => Some(cause),
             _ => None,
         };
-        let soft = self.full_at.soft.and_then(|cause| self.limit(cause));
-        let full_at = match (soft, self.full_at.hard.map(|cause| self.hard_limit(cause))) {
-            (Some(soft), Some(hard)) if soft != hard => {
-                Some((format!("{soft} and {hard}"), "fail", "both"))
-            }
-            (_, Some(hard)) => Some((hard, "fail", "that")),
-            (soft, None) => soft.map(|soft| (soft, "not be cached", "that")),
-        };
-        match (full_at, cause.filter(|cause| self.limit(*cause).is_some())) {
-            (Some((limits, outcome, them)), _) => write!(
+        let full_at: Vec<_> =
+            self.full_at.iter().flatten().map(|(name, value)| format!("{name}={value}")).collect();
+        if !full_at.is_empty() {
+            let is_hard = full_at.iter().any(|limit| limit.starts_with("hard_"));
+            return write!(
                 f,
-                " The budget is full at {limits}, so unless freed buffers make room it would evict others or, if \
-                 they are held, {outcome}. Raise {them} if these buffers are used again and not freed in between."
-            ),
-            (None, Some(Bytes | DeviceBytes | Regions)) => {
+                " The budget is full at {}, so unless freed buffers make room it would evict others or, if they \
+                 are held, {}. Raise {} if these buffers are used again and not freed in between.",
+                full_at.join(" and "),
+                if is_hard { "fail" } else { "not be cached" },
+                if full_at.len() == 1 { "that" } else { "each" },
+            );
+        }
+        match cause.filter(|cause| self.limit(*cause).is_some()) {
+            Some(Bytes | DeviceBytes | Regions) => {
                 f.write_str(" There is room now, so the limit is too low only if this recurs.")
             }
-            (None, Some(IdleRegions | IdleTimeout)) => f.write_str(" Raise it if this recurs."),
-            (None, _) => Ok(()),
+            Some(IdleRegions | IdleTimeout) => f.write_str(" Raise it if this recurs."),
+            _ => Ok(()),
         }
     }
 }

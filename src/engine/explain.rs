@@ -104,10 +104,19 @@ impl Engine {
                 used -= Amount::of(entry, self.policy.page_size);
             }
         });
-        let (registry, (_, cost)) = (&state.registry, self.cost(wanted));
-        // The soft limit's `bytes` only repeats the hard one's.
-        let soft = Amount { bytes: usize::MAX, ..registry.soft_limit() };
-        Full { soft: cost.lacks(used, soft), hard: cost.lacks(used, registry.limits.hard) }
+        let ((_, cost), given) = (self.cost(wanted), state.registry.given);
+        let full = |name, limit: usize, cost, used| {
+            (cost > limit.saturating_sub(used)).then_some((name, limit))
+        };
+        // Leaked keys count only against the hard limit.
+        let cached_regions = used.regions.saturating_sub(state.registry.leaked.regions);
+        [
+            full("max_bytes", given.max_bytes, cost.cacheable_bytes, used.cacheable_bytes),
+            full("hard_max_bytes", given.hard_max_bytes, cost.bytes, used.bytes),
+            full("max_device_bytes", given.max_device_bytes, cost.device_bytes, used.device_bytes),
+            full("max_regions", given.max_regions, cost.regions, cached_regions),
+            full("hard_max_regions", given.hard_max_regions, cost.regions, used.regions),
+        ]
     }
 
     /// What would be registered for the request alone, and what that would count for.

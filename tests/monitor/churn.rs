@@ -1,6 +1,8 @@
 //! Memory that is mapped, used and unmapped all the time pays for a watch only if it gets hits.
 
-use pincache::Cache;
+use std::ptr;
+
+use pincache::{Cache, Region};
 
 use crate::support::rungs::{on_rungs, on_top_rung};
 use crate::support::*;
@@ -37,6 +39,14 @@ fn so_do_buffers_that_refill_a_hole_among_watched_ones() {
         kept.iter().for_each(|block| _ = cache.warm(block.all()));
         drop(kept.remove(150));
         use_once_each(&cache, 1000);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: it maps and unmaps pages of its own.
+        unsafe {
+            let reserved = libc::mmap(ptr::null_mut(), pages(16), libc::PROT_NONE, flags, -1, 0);
+            let watched = watched_bytes(Region::new(reserved.addr(), pages(16)));
+            assert_eq!(watched, pages(16), "a reservation is no throwaway");
+            libc::munmap(reserved, pages(16));
+        }
         assert_eq!(watched_bytes(buffer().all()), 0);
         let unforeseen = buffer();
         assert_eq!(watched_bytes(unforeseen.all()), pages(16), "the control: it is in the hole");

@@ -99,7 +99,8 @@ fn an_explanation_tells_whether_there_is_room_now() {
     let explain = || cache.explain(memory.buffer(1), READ).unwrap().to_string();
     let _held = cache.hold(memory.buffer(0));
     assert!(
-        explain().contains("full at hard_max_regions=1") && explain().contains("fail"),
+        explain().contains("full at max_regions=1 and hard_max_regions=1,")
+            && explain().contains("fail"),
         "{}",
         explain()
     );
@@ -145,7 +146,7 @@ fn advice_on_room_is_about_the_limit_that_is_in_the_way() {
 }
 
 #[test]
-fn both_limits_are_named_where_raising_one_may_not_help() {
+fn every_limit_is_named_where_raising_one_may_not_help() {
     let memory = Mapping::new(16);
     let limited = || quiet().max_bytes(pages(8)).hard_max_bytes(pages(10));
     let [soft, hard] = [format!("max_bytes={}", pages(8)), format!("hard_max_bytes={}", pages(10))];
@@ -158,6 +159,10 @@ fn both_limits_are_named_where_raising_one_may_not_help() {
         "{}",
         explain(&cache)
     );
+
+    cache.budget().set("max_regions", "2").unwrap();
+    let all = format!("full at {soft} and {hard} and max_regions=2,");
+    assert!(explain(&cache).contains(&all), "{}", explain(&cache));
 
     // An oversize entry counts only against the hard limit.
     let cache = counting(limited().max_entry_bytes(pages(4)));
