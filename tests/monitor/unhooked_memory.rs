@@ -61,7 +61,8 @@ fn ordinary_memory_beside_it_keeps_its_fast_hits() {
     on_rungs(&WITH_HOOKS, |stage| {
         let Some(()) = seccomp::available() else { return };
         let older = [Source::Mmap, Source::Malloc].map(|source| Block::new(source, 1 << 20));
-        let cache = stage.build(Cache::builder(), Backend::counting());
+        // An ordinary user's default limit is below the grown block's size.
+        let cache = stage.build(Cache::builder().max_bytes(usize::MAX), Backend::counting());
         for _ in 0..10 {
             cache.use_once(Block::new(Source::InlineBoth, 1 << 20).all());
         }

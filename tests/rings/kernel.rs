@@ -1,11 +1,13 @@
 //! Tuned rings, and what the kernel says about their pins.
 
-use std::fs;
+use std::cell::OnceCell;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use io_uring::{IoUring, opcode, types};
+use nix::fcntl::{Flock, FlockArg};
 use nix::sys::resource::{Resource, setrlimit};
 use pincache::{Region, Stats};
 use seccompiler::{
@@ -26,8 +28,20 @@ pub fn tuned() -> IoUring {
     try_tuned().unwrap()
 }
 
+/// io_uring charges all of an ordinary user's processes together, so that user's tests run one at a time.
+/// The turn ends with the calling thread.
+pub fn wait_for_turn() {
+    thread_local!(static TURN: OnceCell<Option<Flock<File>>> = const { OnceCell::new() });
+    let lock = || {
+        let executable = File::open(std::env::current_exe().unwrap()).unwrap();
+        Flock::lock(executable, FlockArg::LockExclusive).unwrap()
+    };
+    TURN.with(|turn| _ = turn.get_or_init(|| (!is_root()).then(lock)));
+}
+
 /// `None` means that the test is skipped.
 pub fn has_tuned_rings() -> Option<()> {
+    wait_for_turn();
     match try_tuned() {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
             skip("this kernel lacks IORING_SETUP_DEFER_TASKRUN");
@@ -50,6 +64,7 @@ pub fn block_cloning() -> Option<()> {
 
 /// Subjects this child process to a memlock limit. Some kernels keep no `VmPin` without one.
 pub fn limit_memlock(bytes: usize) -> Option<()> {
+    wait_for_turn();
     let limited = setrlimit(Resource::RLIMIT_MEMLOCK, bytes as u64, bytes as u64);
     required("a memlock limit of a few MiB", limited)?;
     // SAFETY: no call takes a pointer. The id shares its limit with nobody, and a process must be

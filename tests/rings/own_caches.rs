@@ -104,6 +104,7 @@ fn a_pin_that_cannot_be_cleared_goes_on_counting() {
 
 #[test]
 fn the_largest_buffer_is_the_kernels() {
+    wait_for_turn();
     let Some(ring) = required("io_uring", IoUring::new(1)) else { return };
     let table = FixedBuffers::new(ring.as_fd(), 1).unwrap();
     let stated = table.constraints();

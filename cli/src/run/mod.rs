@@ -5,7 +5,7 @@ mod exec;
 mod installation;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -78,11 +78,11 @@ pub fn run(options: &Options, json: bool) -> Result<ExitCode> {
 
 fn environment_for(options: &Options) -> Result<Environment> {
     check_settings()?;
-    let trace = options.trace.as_deref().map(settings::trace_stem).transpose()?;
-    let is_program = |stem: &&PathBuf| access(*stem, AccessFlags::X_OK).is_ok();
-    if let Some(program) = trace.as_ref().filter(is_program) {
+    let is_program = |file: &&Path| file.is_file() && access(*file, AccessFlags::X_OK).is_ok();
+    if let Some(program) = options.trace.as_deref().filter(is_program) {
         bail!("--trace has taken the program {} for its FILE: put -- before it", program.display());
     }
+    let trace = options.trace.as_deref().map(settings::trace_stem).transpose()?;
     let environment = Environment::new(options, &Installation::find()?, trace);
     if options.print_env {
         environment.check_printable()?;
