@@ -1,4 +1,4 @@
-# Checks that are too slow for every change. `make test-deep` takes about 40 minutes on 2 cores.
+# Checks that are too slow for every change. `make test-deep` takes up to an hour on 2 cores.
 
 SOAK_SECONDS ?= 600
 CHAOS_SEEDS ?= 20
