@@ -254,7 +254,7 @@ fn the_reasons_add_up_to_the_misses_under_concurrent_use() {
     let (cache, memory) = (counting(unlimited().max_regions(8)), Mapping::for_buffers(32));
     in_parallel(4, |thread| {
         let mut random = fastrand::Rng::with_seed(thread as u64);
-        for _ in 0..scaled(5000) {
+        for _ in 0..5000 {
             let buffer = memory.buffer(random.usize(..32));
             match random.u8(..8) {
                 0 => cache.invalidate(buffer),
