@@ -2,19 +2,21 @@
 //! are skipped, even in CI: the guest's `verbs` suite runs them on Soft-RoCE.
 #![cfg(feature = "verbs")]
 
+#[path = "../cli/src/transfer/verbs/claims.rs"]
+mod claims;
 #[path = "../examples/verbs_loopback/ibv.rs"]
 mod ibv;
 mod support;
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::io::{self, Write};
-use std::mem::offset_of;
+use std::io;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, thread};
 
+use claims::{constants, header_agrees, offsets, sizes};
 use ibv::*;
 use pincache::backend::DmaBufExporter;
 use pincache::backend::verbs::Verbs;
@@ -179,77 +181,39 @@ fn a_window_binds_only_with_the_option() {
     }
 }
 
-/// Claims, in C, that each field is where Rust puts it. `as` gives C's name, and `in` C's prefix.
-macro_rules! offsets {
-    ($($rust:ident $(as $c:ident)? { $($field:ident $(in $prefix:literal)?),* })*) => {
-        [$({
-            let name = [$(stringify!($c),)? stringify!($rust)][0];
-            vec![$(format!(
-                "offsetof(struct {name}, {}) == {}",
-                concat!($($prefix, ".",)? stringify!($field)),
-                offset_of!($rust, $field),
-            )),*]
-        }),*].concat()
-    };
-}
-
-macro_rules! sizes {
-    ($($name:ident)*) => {
-        vec![$(format!("sizeof(struct {}) <= {}", stringify!($name), size_of::<$name>())),*]
-    };
-}
-
-macro_rules! constants {
-    ($($name:ident)*) => { vec![$(format!("{} == {}", stringify!($name), $name)),*] };
-}
-
-fn header_agrees(claims: &[String], complaints: Stdio) -> bool {
-    let mut compiler = Command::new("cc")
-        .args(["-fsyntax-only", "-include", "infiniband/verbs.h", "-xc", "-"])
-        .stdin(Stdio::piped())
-        .stderr(complaints)
-        .spawn()
-        .unwrap();
-    for claim in claims {
-        writeln!(compiler.stdin.as_ref().unwrap(), "_Static_assert({claim}, \"{claim}\");")
-            .unwrap();
-    }
-    compiler.wait().unwrap().success()
-}
-
 #[test]
 fn declarations_match_the_header() {
     if required("libibverbs-dev", fs::metadata("/usr/include/infiniband/verbs.h")).is_none() {
         return;
     }
     let offsets = offsets! {
-        ibv_context { poll_cq in "ops", post_send in "ops", post_recv in "ops" }
+        ibv_context { poll_cq as "ops.poll_cq", post_send as "ops.post_send", post_recv as "ops.post_recv" }
         ibv_qp { qp_num }
         ibv_port_attr { state, active_mtu, gid_tbl_len, lid, link_layer }
         ibv_global_route { dgid, sgid_index, hop_limit }
         ibv_ah_attr { grh, dlid, is_global, port_num }
         ibv_qp_init_attr {
-            send_cq, recv_cq, max_send_wr in "cap", max_recv_wr in "cap", max_send_sge in "cap",
-            max_recv_sge in "cap", qp_type, sq_sig_all
+            send_cq, recv_cq, max_send_wr as "cap.max_send_wr", max_recv_wr as "cap.max_recv_wr",
+            max_send_sge as "cap.max_send_sge", max_recv_sge as "cap.max_recv_sge", qp_type, sq_sig_all
         }
         ibv_qp_attr { qp_state, path_mtu, dest_qp_num, ah_attr, port_num, timeout, retry_cnt, rnr_retry }
         ibv_sge { addr, length, lkey }
         ibv_send_wr { wr_id, sg_list, num_sge, opcode }
         ibv_send_wr as ibv_recv_wr { wr_id, sg_list, num_sge }
         ibv_wc { wr_id, status }
-        WindowCalls as ibv_context { alloc_mw in "ops", bind_mw in "ops", dealloc_mw in "ops" }
+        WindowCalls as ibv_context { alloc_mw as "ops.alloc_mw", bind_mw as "ops.bind_mw", dealloc_mw as "ops.dealloc_mw" }
         Bind as ibv_mw_bind {
-            wr_id, send_flags, mr in "bind_info", addr in "bind_info", length in "bind_info",
-            mw_access_flags in "bind_info"
+            wr_id, send_flags, mr as "bind_info.mr", addr as "bind_info.addr",
+            length as "bind_info.length", mw_access_flags as "bind_info.mw_access_flags"
         }
     };
-    let sizes = sizes!(ibv_port_attr ibv_qp_init_attr ibv_qp_attr ibv_sge ibv_send_wr ibv_wc);
+    let sizes = sizes!(ibv_port_attr, ibv_qp_init_attr, ibv_qp_attr, ibv_sge, ibv_send_wr, ibv_wc);
     let constants = constants! {
         IBV_PORT_ACTIVE IBV_LINK_LAYER_ETHERNET IBV_QPT_RC IBV_QPS_INIT IBV_QPS_RTR IBV_QPS_RTS
         IBV_WR_SEND IBV_WC_SUCCESS IBV_MW_TYPE_1
     };
-    assert!(header_agrees(&[offsets, sizes, constants].concat(), Stdio::inherit()));
+    assert!(header_agrees(offsets.into_iter().chain(sizes).chain(constants), Stdio::inherit()));
 
     let misplaced = offsets! { ibv_sge as ibv_mr { lkey } };
-    assert!(!header_agrees(&misplaced, Stdio::null()), "the control must be refused");
+    assert!(!header_agrees(misplaced, Stdio::null()), "the control must be refused");
 }

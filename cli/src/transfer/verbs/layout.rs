@@ -1,48 +1,11 @@
 //! Has the C compiler check `ffi.rs` against the real header.
 
 use std::io::Write;
-use std::mem::offset_of;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
+use super::claims::{constants, header_agrees, offsets, sizes};
 use super::ffi::*;
-
-/// Claims, in C, that each field is where Rust puts it. `as` gives a field's path in C if that differs.
-macro_rules! offsets {
-    ($($structure:ident { $($field:ident $(as $path:literal)?),* })*) => {
-        [$($(format!(
-            "offsetof(struct {}, {}) == {}",
-            stringify!($structure),
-            [$($path,)? stringify!($field)][0],
-            offset_of!($structure, $field),
-        )),*),*]
-    };
-}
-
-/// Claims that Rust's structures have room for all that libibverbs reads and writes.
-macro_rules! sizes {
-    ($($structure:ident),*) => {
-        [$(format!("sizeof(struct {}) <= {}", stringify!($structure), size_of::<$structure>())),*]
-    };
-}
-
-macro_rules! constants {
-    ($($name:ident)*) => { [$(format!("{} == {}", stringify!($name), $name)),*] };
-}
-
-fn header_agrees(claims: impl IntoIterator<Item = String>, complaints: Stdio) -> bool {
-    let mut compiler = Command::new("cc")
-        .args(["-fsyntax-only", "-include", "infiniband/verbs.h", "-xc", "-"])
-        .stdin(Stdio::piped())
-        .stderr(complaints)
-        .spawn()
-        .unwrap();
-    for claim in claims {
-        writeln!(compiler.stdin.as_ref().unwrap(), "_Static_assert({claim}, \"{claim}\");")
-            .unwrap();
-    }
-    compiler.wait().unwrap().success()
-}
 
 #[test]
 fn declarations_match_the_header() {

@@ -1,5 +1,7 @@
 //! Moves bytes with RDMA writes between two queue pairs on one port.
 
+#[cfg(test)]
+mod claims;
 mod device;
 mod ffi;
 #[cfg(test)]
