@@ -9,7 +9,7 @@ use std::thread;
 
 use anyhow::{Context, Error, Result, ensure};
 use indicatif::ProgressBar;
-use pincache::{Budget, Builder, Cache, ErrorKind, Mode, Monitor, Region, Setting};
+use pincache::{Budget, Builder, Cache, ErrorKind, MissReason, Mode, Monitor, Region, Setting};
 
 use super::holds::{Hold, Holds};
 use super::outcome::Outcome;
@@ -20,9 +20,10 @@ use crate::settings;
 
 /// Each needs memory for all the live regions of a trace.
 const MOST_THREADS: usize = 8;
-const SHARED_MAPPING: usize = 4;
-const UNWATCHABLE: usize = 5;
-const BYPASS: usize = 7;
+// Places in `REASONS`.
+const SHARED_MAPPING: usize = MissReason::SharedMapping as usize - 1;
+const UNWATCHABLE: usize = MissReason::Unwatchable as usize - 1;
+const BYPASS: usize = MissReason::Bypass as usize - 1;
 
 /// A setting in which a replay differs from one with no limits.
 #[derive(Clone)]

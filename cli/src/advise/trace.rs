@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
-use pincache::{Access, Mode, Options, Region};
+use pincache::{Access, MissReason, Mode, Options, Region};
 
 const MAGIC: &str = "pincache-trace ";
 const VERSION: u32 = 1;
@@ -38,14 +38,14 @@ pub const SETTINGS: [&str; 14] = [
 
 /// The reasons for a miss, in the order of the format.
 pub const REASONS: [&str; 8] = [
-    "first_use",
-    "evicted",
-    "replaced",
-    "more_rights",
-    "shared_mapping",
-    "unwatchable",
-    "too_large",
-    "bypass",
+    MissReason::FirstUse.name(),
+    MissReason::Evicted.name(),
+    MissReason::Replaced.name(),
+    MissReason::MoreRights.name(),
+    MissReason::SharedMapping.name(),
+    MissReason::Unwatchable.name(),
+    MissReason::TooLarge.name(),
+    MissReason::Bypass.name(),
 ];
 
 /// A record. `hold` tells a registration from all others that are held at the time.

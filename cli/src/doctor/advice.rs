@@ -36,17 +36,7 @@ pub fn for_report(report: &Report, rung: Rung, chosen: Monitor) -> Vec<String> {
         ));
     }
     let beside_patcher = !report.peers.patched_functions.is_empty();
-    advice.extend(
-        monitor(rung, chosen != Monitor::Auto).filter(|_| chosen != Monitor::Unwatched).map(
-            |advice| {
-                String::from(if beside_patcher && advice == ALLOW_HOOKS {
-                    STOP_PATCHER
-                } else {
-                    advice
-                })
-            },
-        ),
-    );
+    advice.extend(monitor(rung, chosen, beside_patcher).into_iter().map(String::from));
 
     let with_verdict =
         |verdict| report.replacements.iter().filter(move |row| row.verdict == verdict);
@@ -120,20 +110,21 @@ fn io_uring() -> String {
     }
 }
 
-fn monitor(rung: Rung, chosen_by_user: bool) -> impl Iterator<Item = &'static str> {
-    let advice: &[&str] = match rung {
-        Rung::External => &[
+fn monitor(rung: Rung, chosen: Monitor, beside_patcher: bool) -> Vec<&'static str> {
+    let hooks = if beside_patcher { STOP_PATCHER } else { ALLOW_HOOKS };
+    match rung {
+        _ if chosen == Monitor::Unwatched => vec![],
+        Rung::External => vec![
             "The external monitor watches nothing. Use it only if the program calls invalidate for every free.",
         ],
-        Rung::Hooks | Rung::Userfaultfd if chosen_by_user => &[],
-        Rung::Hooks => &[ALLOW_USERFAULTFD],
-        Rung::Userfaultfd => &[ALLOW_HOOKS],
-        Rung::Unwatched => &[
+        Rung::Hooks | Rung::Userfaultfd if chosen != Monitor::Auto => vec![],
+        Rung::Hooks => vec![ALLOW_USERFAULTFD],
+        Rung::Userfaultfd => vec![hooks],
+        Rung::Unwatched => vec![
             "No monitor works, so every transfer pays for a registration.",
             ALLOW_USERFAULTFD,
-            ALLOW_HOOKS,
+            hooks,
         ],
-        _ => &[],
-    };
-    advice.iter().copied()
+        _ => vec![],
+    }
 }
