@@ -4,7 +4,6 @@ mod support;
 
 use std::fs;
 use std::path::Path;
-use std::time::Instant;
 
 use support::{Arena, Null};
 
@@ -15,9 +14,10 @@ const REQUESTS: usize = 5_000_000;
 /// The nanoseconds for one request and its release.
 fn run(order: &[u32], trace: Option<&Path>) -> f64 {
     let cache = support::builder().trace(trace.map(Into::into)).build(Null).unwrap();
-    let (arena, began) = (Arena::of_pages(BUFFERS), Instant::now());
-    order.iter().for_each(|index| support::touch(&cache, arena.page(*index as usize)));
-    began.elapsed().as_secs_f64() * 1e9 / order.len() as f64
+    let arena = Arena::of_pages(BUFFERS);
+    support::nanoseconds_each(order.len(), || {
+        order.iter().for_each(|index| support::touch(&cache, arena.page(*index as usize)));
+    })
 }
 
 fn main() {

@@ -10,6 +10,12 @@ use crate::operations::refill;
 use crate::support::rungs::{Stage, WITH_USERFAULTFD, on_rungs, watch_with_own_userfaultfd};
 use crate::support::*;
 
+/// Only for a child process that has opened nothing of its own.
+pub fn close_the_librarys_descriptors() {
+    // SAFETY: only the library has descriptors in this range.
+    (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+}
+
 fn the_librarys_userfaultfd() -> i32 {
     let is_userfaultfd = |fd: &i32| {
         std::fs::read_link(format!("/proc/self/fd/{fd}"))
@@ -39,9 +45,9 @@ fn closing_every_descriptor_causes_no_hang_and_no_stale_key() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
         let (cache, memory) = (stage.build(Cache::builder(), Backend::counting()), Mapping::new(1));
         cache.warm(memory.all());
-        // SAFETY: only the library has descriptors in this range.
+        close_the_librarys_descriptors();
+        // SAFETY: it only creates descriptors.
         unsafe {
-            (3..100).for_each(|fd| _ = libc::close(fd));
             // These can be polled, and never become ready.
             (3..100).for_each(|_| _ = libc::epoll_create1(0));
         }
@@ -85,8 +91,7 @@ fn the_programs_own_userfaultfd_is_not_taken_for_ours() {
 fn the_programs_own_list_of_mappings_is_not_closed() {
     on_rungs(&WITH_USERFAULTFD, |stage| {
         let cache = stage.build(Cache::builder(), Backend::counting());
-        // SAFETY: only the library has descriptors in this range.
-        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        close_the_librarys_descriptors();
         let files = [(); 8].map(|()| std::fs::File::open("/proc/self/maps").unwrap());
         drop(cache);
         assert!(files.into_iter().all(|mut file| file.read(&mut [0]).is_ok()));

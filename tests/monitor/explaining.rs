@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use pincache::MissReason::*;
 use pincache::{Builder, Cache, ErrorKind, Notice, Region, Rung};
 
+use crate::descriptors::close_the_librarys_descriptors;
 use crate::operations::refill;
 use crate::support::rungs::{
     WATCHING, WITH_USERFAULTFD, on_rungs, on_top_rung, watch_with_own_userfaultfd,
@@ -98,8 +99,7 @@ fn a_step_down_is_told_once_by_a_miss_and_not_by_the_hook_that_finds_it() {
         let (cache, memory) =
             (stage.build(builder.reaper(false), Backend::counting()), Mapping::new(2));
         cache.warm(memory.all());
-        // SAFETY: only the library has descriptors in this range.
-        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        close_the_librarys_descriptors();
         memory.unmap(memory.span(1, 1));
         assert_eq!((cache.rung(), changes.lock().unwrap().len()), (Rung::Hooks, 0));
 
@@ -117,8 +117,7 @@ fn the_reaper_tells_of_a_step_down_that_no_miss_follows() {
         let (builder, changes) = noting_changes();
         let (cache, memory) = (stage.build(builder, Backend::counting()), Mapping::new(1));
         cache.warm(memory.all());
-        // SAFETY: only the library has descriptors in this range.
-        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        close_the_librarys_descriptors();
         memory.discard(memory.all());
         eventually("it is told", || changes.lock().unwrap().len() == 1);
     });

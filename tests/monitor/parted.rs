@@ -5,6 +5,7 @@ use libc::{
 };
 use pincache::{Cache, Region};
 
+use crate::descriptors::close_the_librarys_descriptors;
 use crate::operations::Route;
 use crate::support::rungs::on_top_rung;
 use crate::support::*;
@@ -141,8 +142,7 @@ fn it_can_still_move_after_a_move_of_the_same_size_or_the_loss_of_our_descriptor
         move_away(to.all(), None).unwrap();
 
         let (_room, old) = two_pieces(&cache);
-        // SAFETY: only the library has descriptors in this range.
-        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        close_the_librarys_descriptors();
         assert_eq!(cache.rung(), pincache::Rung::Hooks);
         move_away(old, None).unwrap();
     });

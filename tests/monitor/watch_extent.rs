@@ -2,6 +2,7 @@
 
 use pincache::{Cache, Region};
 
+use crate::descriptors::close_the_librarys_descriptors;
 use crate::operations::Route;
 use crate::support::rungs::{WITH_USERFAULTFD, on_rungs, on_top_rung, watch_with_own_userfaultfd};
 use crate::support::*;
@@ -229,8 +230,7 @@ fn a_split_mapping_can_move_after_our_descriptor_was_closed() {
         let cache = stage.build(Cache::builder(), Backend::counting());
         let block = Block::new(Source::Mmap, 64 * MIB);
         [30, 32].into_iter().for_each(|mib| _ = cache.warm(block.part(mib * MIB, 64)));
-        // SAFETY: only the library has descriptors in this range.
-        (3..100).for_each(|fd| _ = unsafe { libc::close(fd) });
+        close_the_librarys_descriptors();
         move_away(block.all());
         // Its addresses may have a new owner.
         std::mem::forget(block);

@@ -170,7 +170,7 @@ fn large_pieces_are_faulted_in_first_unless_they_are_more_than_may_stay_pinned()
     if std::thread::available_parallelism().unwrap().get() < 2
         || process::kernel_version() < (5, 14)
     {
-        return println!("skipped: nothing is touched in advance here");
+        return skip("nothing is touched in advance here");
     }
     for (limit, is_touched) in [(16 * MIB, true), (8 * MIB, false)] {
         let memory = Arc::new(Mapping::new(16 * MIB / page_size()));

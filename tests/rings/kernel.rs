@@ -10,12 +10,9 @@ use io_uring::{IoUring, opcode, types};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::resource::{Resource, setrlimit};
 use pincache::{Region, Stats};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
 
-use crate::support::{Mapping, page_size, required, skip};
+pub use crate::support::seccomp::block_cloning;
+use crate::support::{Mapping, page_size, process, required, skip};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -51,17 +48,6 @@ pub fn has_tuned_rings() -> Option<()> {
     }
 }
 
-/// Makes `IORING_REGISTER_CLONE_BUFFERS` fail as it does on an old kernel. Only for a child process.
-pub fn block_cloning() -> Option<()> {
-    let opcode = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, 30).unwrap();
-    let rules = [(libc::SYS_io_uring_register, vec![SeccompRule::new(vec![opcode]).unwrap()])];
-    let refuse = SeccompAction::Errno(libc::EINVAL as u32);
-    let arch = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new(rules.into(), SeccompAction::Allow, refuse, arch).unwrap();
-    let program: BpfProgram = filter.try_into().unwrap();
-    required("seccomp", seccompiler::apply_filter_all_threads(&program))
-}
-
 /// Subjects this child process to a memlock limit. Some kernels keep no `VmPin` without one.
 pub fn limit_memlock(bytes: usize) -> Option<()> {
     wait_for_turn();
@@ -77,9 +63,7 @@ pub fn limit_memlock(bytes: usize) -> Option<()> {
 }
 
 pub fn vm_pin() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
-    line.split_whitespace().next().unwrap().parse::<usize>().unwrap() * KIB
+    process::pinned_kib() * KIB
 }
 
 /// The bytes in a ring's buffer table.

@@ -39,6 +39,10 @@ pub fn resident_kib() -> u64 {
     status_field("self", "RssAnon:").parse().unwrap()
 }
 
+pub fn pinned_kib() -> usize {
+    status_field("self", "VmPin:").parse().unwrap()
+}
+
 /// How often a thread has gone to sleep.
 pub fn sleep_count(thread_id: &str) -> u64 {
     status_field(thread_id, "voluntary_ctxt_switches:").parse().unwrap()

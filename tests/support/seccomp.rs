@@ -12,6 +12,7 @@ const USERFAULTFD_IOC_NEW: u64 = 0xAA00;
 pub const UFFDIO_REGISTER: u64 = 0xC020_AA00;
 pub const UFFDIO_WRITEPROTECT: u64 = 0xC018_AA06;
 const PROCMAP_QUERY: u64 = 0xC068_6611;
+const IORING_REGISTER_CLONE_BUFFERS: u64 = 30;
 
 pub fn block_userfaultfd() -> Option<()> {
     fail(libc::SYS_userfaultfd, vec![], libc::EPERM)?;
@@ -48,6 +49,12 @@ pub fn hide_outstanding_events() -> Option<()> {
 /// Leaves only the text of `/proc/self/maps`, as before Linux 6.11.
 pub fn block_mapping_queries() -> Option<()> {
     fail_ioctl(PROCMAP_QUERY, libc::ENOTTY)
+}
+
+/// Makes io_uring refuse to copy a buffer table, as an old kernel does.
+pub fn block_cloning() -> Option<()> {
+    let rule = argument_is(1, SeccompCmpOp::Eq, IORING_REGISTER_CLONE_BUFFERS);
+    fail(libc::SYS_io_uring_register, vec![rule], libc::EINVAL)
 }
 
 /// Kills this thread at its next system call.
