@@ -52,7 +52,8 @@ impl Budget {
     }
 
     /// Changes the limits while the caches are in use. It deregisters what is idle beyond them before it
-    /// returns, so it calls the registrars. One that must stay on another thread does its part there, later. What is held beyond them stays valid, and goes at its release.
+    /// returns, so it calls the registrars. One that must stay on another thread does its part there, later.
+    /// What is held beyond them stays valid, and goes at its release.
     ///
     /// ```
     /// # let budget = pincache::Cache::builder().build_budget()?;

@@ -429,8 +429,8 @@ impl<R: Registrar> Cache<R> {
         self.engine.store.read_counters()
     }
 
-    /// The counters, and what the registrations are doing. This visits every entry, without a lock, so it is exact only while no other
-    /// thread uses the cache.
+    /// The counters, and what the registrations are doing. This visits every entry, without a lock, so it is
+    /// exact only while no other thread uses the cache.
     pub fn stats(&self) -> Stats {
         self.engine.catch_up();
         self.engine.stats()

@@ -28,10 +28,11 @@ pub(crate) enum Finding {
     /// The monitor cannot vouch for anything just now.
     Busy,
     Exact,
-    /// `hard_max_bytes`.
+    /// It alone exceeds `hard_max_bytes`.
     NeverFits,
-    /// `max_entry_bytes`.
+    /// It exceeds `max_entry_bytes`.
     Oversize,
+    /// It alone exceeds this soft limit.
     Exceeds(Eviction),
 }
 

@@ -698,9 +698,9 @@ int pincache_budget_get_limits(const pincache_budget_t *budget,
 // Changes one limit while the caches are in use. `name` and `value` are as in pincache_config_set().
 //
 // It deregisters what is idle beyond the new limit before it returns, so it runs the callbacks of the
-// budget's caches. Those of a single_thread cache wait for their thread. What is held beyond it stays valid, and goes at its release. Gives -EDEADLK inside one of
-// those callbacks, and -EINVAL for a setting of a cache, a soft limit above its hard one, or an idle_timeout
-// where a cache has no reaper. Nothing has changed then.
+// budget's caches. Those of a single_thread cache wait for their thread. What is held beyond it stays valid,
+// and goes at its release. Gives -EDEADLK inside one of those callbacks, and -EINVAL for a setting of a cache,
+// a soft limit above its hard one, or an idle_timeout where a cache has no reaper. Nothing has changed then.
 int pincache_budget_set(pincache_budget_t *budget,
                         const char *name,
                         const char *value);

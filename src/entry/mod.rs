@@ -38,15 +38,15 @@
 //! # Locks
 //!
 //! Hits, hooks and the userfaultfd reader take none. No lock is held while user code runs: a
-//! registrar, a device query, or the destructor of either. The one exception is in the table. A thread takes a lock only while it holds
-//! none but those that this table allows.
+//! registrar, a device query, or the destructor of either. Only a notice handler is an exception.
+//! A thread takes a lock only while it holds none but those that this table allows.
 //!
 //! | Lock | Guards | Taken under it |
 //! |---|---|---|
 //! | the budget's | its LRU, totals and pending deregistrations, and its caches' tree writers | a tree's arenas, a oneshot's |
 //! | the VMA cache's | its tree's writer, across the system calls of one query | a tree's arenas |
 //! | the segment list's | its tree's writer | a tree's arenas |
-//! | the monitors' session | their start and end, and the verdict of userfaultfd's self-test | the last two |
+//! | the monitors' session | their start and end, and the verdict of userfaultfd's self-test | the VMA cache's, the segment list's |
 //! | a tree's arenas | the memory of items and nodes | |
 //! | a oneshot's | the result of one deregistration or background request | |
 //! | a cache's workers' | their jobs and threads | a request's |

@@ -11,7 +11,7 @@ pub enum Monitor {
     Auto,
     /// Hooks in libc alone, which miss raw system calls but leave the mappings as they are.
     Hooks,
-    /// userfaultfd alone, which patches nothing but costs a system call on each hit.
+    /// userfaultfd alone, which patches nothing but costs system calls on each hit.
     Userfaultfd,
     /// Nothing: the program calls [`Cache::invalidate`](crate::Cache::invalidate) itself, and any kind
     /// of memory is cached.
@@ -42,7 +42,7 @@ pub enum Rung {
     /// Hooks see libc's calls at once, and the kernel reports the rest.
     HooksAndUserfaultfd,
     /// The kernel reports all but `shmdt`, `SHM_REMAP`, guard pages and `remap_file_pages`. A hit costs
-    /// a system call.
+    /// two system calls.
     Userfaultfd,
     /// Hooks see libc's calls, and nothing sees raw system calls.
     Hooks,

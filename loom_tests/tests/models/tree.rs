@@ -1,4 +1,4 @@
-//! Readers of the VMA tree against its writer. In the models' tree, pages 0 and 4 share a chain,
+//! Readers of the range tree against its writer. In the models' tree, pages 0 and 4 share a chain,
 //! pages 0 and 1 share a leaf, and whatever is unlinked is recycled at the first chance.
 
 use pincache::Mode;
