@@ -9,7 +9,7 @@ use pincache::backend::cuda::Cuda;
 use pincache::{DeviceMemory, Region};
 
 use crate::driver::{self, Contexts, allocate};
-use crate::support::{isolated, page_size, skip};
+use crate::support::{isolated, page_size};
 use crate::{MIB, load_stand_in, with_stand_in};
 
 /// The range that the stand-in exported for `region`, and the offset that came with it.
@@ -112,26 +112,5 @@ fn a_driver_that_lacks_a_call_still_answers_queries() {
         assert_eq!(cuda.allocation_at(buffer.addr()).unwrap().unwrap().region(), buffer);
         let error = cuda.prepare(buffer).unwrap_err();
         assert_eq!(error.to_string(), "the CUDA driver has no cuCtxGetDevice");
-    });
-}
-
-/// Skipped in CI too, which has no GPU.
-#[test]
-fn a_real_gpu_exports_on_a_thread_with_no_context() {
-    isolated(|| {
-        let cuda = match Cuda::new() {
-            Ok(cuda) => cuda,
-            Err(error) => return skip(format_args!("needs a GPU: {error}")),
-        };
-        driver::enter_first_device();
-        let part = Region::new(allocate(2 * MIB).addr() + 5, MIB);
-        let export = move || {
-            cuda.prepare(part).unwrap();
-            cuda.export(part)
-        };
-        match std::thread::spawn(export).join().unwrap() {
-            Err(error) if error.kind() == ErrorKind::Unsupported => skip(error),
-            result => assert_eq!(result.unwrap().1, (part.addr() % page_size()) as u64),
-        }
     });
 }

@@ -7,6 +7,7 @@ mod driver;
 mod export;
 #[cfg(feature = "verbs")]
 mod gpu_direct;
+mod real_gpu;
 #[path = "../support/mod.rs"]
 mod support;
 #[cfg(feature = "verbs")]
@@ -75,43 +76,38 @@ fn registered(cache: &Cache<Echo>, region: Region) -> Result<(Region, Memory), p
         .map(|registration| *registration.handle())
 }
 
-/// What must hold for any driver. Returns whether the second buffer got the first one's address.
-fn check_a_buffers_life(cuda: Cuda, device: u32) -> bool {
+/// What must hold for any driver. `replace` frees `buffer` and gives a new one at its address.
+fn check_a_buffers_life(
+    cuda: Cuda,
+    device: u32,
+    buffer: Region,
+    replace: impl FnOnce(Region) -> Region,
+) {
     let on_the_stack = 0u8;
     assert!(cuda.allocation_at(ptr::from_ref(&on_the_stack).addr()).unwrap().is_none());
 
-    let (cache, buffer) = (cache_with(cuda), allocate(MIB));
-    let [head, tail] = [1, MIB - 10].map(|offset| Region::new(buffer.addr() + offset, 10));
+    let cache = cache_with(cuda);
+    let [head, tail] = [buffer.addr() + 1, buffer.end() - 10].map(|addr| Region::new(addr, 10));
     assert_eq!(registered(&cache, head).unwrap(), (buffer, Memory::Device(device)));
     assert_eq!(registered(&cache, tail).unwrap(), (buffer, Memory::Device(device)));
     assert_eq!((cache.stats().misses, cache.stats().hits), (1, 1));
 
-    free(buffer);
-    let successor = allocate(MIB);
+    assert_eq!(replace(buffer), buffer, "at another address, a miss would show nothing");
     assert!(cache.find(head, Access::LOCAL_READ).is_none());
-    assert_eq!(registered(&cache, successor).unwrap().0, successor);
+    assert_eq!(registered(&cache, buffer).unwrap().0, buffer);
     assert_eq!((cache.stats().misses, cache.stats().hits), (2, 1));
-    successor == buffer
+}
+
+fn reallocate(buffer: Region) -> Region {
+    free(buffer);
+    allocate(buffer.len())
 }
 
 #[test]
 fn a_new_buffer_at_an_old_address_is_registered_afresh() {
     with_stand_in(|cuda| {
         driver::use_device(3);
-        assert!(check_a_buffers_life(cuda, 3));
-    });
-}
-
-/// Skipped in CI too, which has no GPU.
-#[test]
-fn a_real_gpu_behaves_like_the_stand_in() {
-    isolated(|| {
-        let cuda = match Cuda::new() {
-            Ok(cuda) => cuda,
-            Err(error) => return skip(format_args!("needs a GPU: {error}")),
-        };
-        driver::enter_first_device();
-        check_a_buffers_life(cuda, 0);
+        check_a_buffers_life(cuda, 3, allocate(MIB), reallocate);
     });
 }
 
@@ -124,13 +120,15 @@ fn a_mapping_within_a_reserved_range_is_an_allocation_of_its_own() {
     });
 }
 
+fn check_memory_that_is_not_a_devices(cuda: Cuda) {
+    assert!(cuda.allocation_at(driver::allocate_page_locked(MIB)).unwrap().is_none());
+    let error = cuda.allocation_at(driver::allocate_managed(MIB)).unwrap_err();
+    assert!(error.to_string().contains("managed memory"), "{error}");
+}
+
 #[test]
 fn page_locked_memory_is_the_hosts_and_managed_memory_is_refused() {
-    with_stand_in(|cuda| {
-        assert!(cuda.allocation_at(driver::allocate_page_locked(MIB)).unwrap().is_none());
-        let error = cuda.allocation_at(driver::allocate_managed(MIB)).unwrap_err();
-        assert!(error.to_string().contains("managed memory"), "{error}");
-    });
+    with_stand_in(check_memory_that_is_not_a_devices);
 }
 
 #[test]
