@@ -109,6 +109,9 @@ pub use mode::Mode;
 pub use monitor::{Monitor, Rung};
 pub use notice::Notice;
 pub use options::Options;
+// Not part of the API. The C library's guards must share one count with this crate's.
+#[doc(hidden)]
+pub use os::cancel::NoCancel;
 pub use owned::{OwnedRegistration, Refused};
 pub use pending::Pending;
 pub use pieces::{Piece, Pieces};

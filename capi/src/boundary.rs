@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use std::time::Duration;
 use std::{iter, slice};
 
-use pincache::{Access, Error, ErrorKind, Region};
+use pincache::{Access, Error, ErrorKind, NoCancel, Region};
 
 use crate::{message, reserve};
 
@@ -124,20 +124,8 @@ pub(crate) fn allocating<T>(make: impl FnOnce() -> T) -> Result<T, Failure> {
 /// Runs foreign code that the Rust library does not, such as a visitor, with `pthread_cancel` put off.
 /// Its unwinding would abort the process here.
 pub(crate) fn uncancelled<T>(body: impl FnOnce() -> T) -> T {
-    const ENABLE: c_int = 0;
-    const DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
-    }
-
-    let mut previous = DISABLE;
-    pthread_setcancelstate(DISABLE, &mut previous);
-    let result = body();
-    // Restoring `DISABLE` could undo what another coroutine of this thread has enabled meanwhile.
-    if previous == ENABLE {
-        pthread_setcancelstate(ENABLE, &mut previous);
-    }
-    result
+    let _no_cancel = NoCancel::new();
+    body()
 }
 
 /// Reads a callback's result. The sign is forgiven, since libibverbs returns positive codes.

@@ -4,13 +4,13 @@
 
 #include "counting.h"
 
+enum { REQUESTER, RELEASER, VISITOR, COROUTINES };
+
 static struct backend backend;
-static ucontext_t scheduler, coroutines[2];
-static int running = -1, finished[2], request_result;
+static ucontext_t scheduler, coroutines[COROUTINES];
+static int running = -1, finished[COROUTINES], request_result;
 static char *memory;
 static pincache_reg_t *held;
-
-enum { REQUESTER, RELEASER };
 
 static int request(char *addr)
 {
@@ -21,6 +21,14 @@ static int request(char *addr)
     return result;
 }
 
+static int is_cancellable(void)
+{
+    int state;
+    CHECK_OK(pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state));
+    CHECK_OK(pthread_setcancelstate(state, NULL));
+    return state == PTHREAD_CANCEL_ENABLE;
+}
+
 static void yield(struct backend *unused)
 {
     (void) unused;
@@ -28,6 +36,7 @@ static void yield(struct backend *unused)
         swapcontext(&coroutines[running], &scheduler);
     /* The control: whatever has returned meanwhile, this is still inside a callback. */
     CHECK_EQ(request(memory), -EDEADLK);
+    CHECK(!is_cancellable());
 }
 
 static void requester(void)
@@ -40,6 +49,21 @@ static void releaser(void)
 {
     pincache_release(backend.cache, held);
     finished[RELEASER] = 1;
+}
+
+static void yield_once(void *visits, const char *name, uint64_t value)
+{
+    (void) name, (void) value;
+    if (++*(int *) visits == 1)
+        swapcontext(&coroutines[VISITOR], &scheduler);
+    CHECK(!is_cancellable());
+}
+
+static void visitor(void)
+{
+    int visits = 0;
+    CHECK_OK(pincache_list_stats(backend.cache, yield_once, &visits));
+    finished[VISITOR] = 1;
 }
 
 static void resume(int index)
@@ -71,13 +95,22 @@ static int interleave(int first, int keys)
     CHECK_EQ(pincache_flush(backend.cache) + pincache_collect(backend.cache), 0);
     resume(first), resume(!first);
     CHECK(finished[REQUESTER] && finished[RELEASER]);
-
-    int state;
-    CHECK_OK(pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, &state));
-    CHECK_EQ(state, PTHREAD_CANCEL_ENABLE);
+    CHECK(is_cancellable());
     CHECK_OK(request(memory));
     finish(&backend);
     return request_result;
+}
+
+/* Parks a visitor and a callback, and lets the one that began first finish first. */
+static void interleave_with_a_visitor(int first, int second)
+{
+    backend = (struct backend) {.inside_callback = yield};
+    start(&backend, quiet_config());
+    prepare(REQUESTER, requester), prepare(VISITOR, visitor);
+    resume(first), resume(second), resume(first), resume(second);
+    CHECK(finished[REQUESTER] && finished[VISITOR]);
+    CHECK(is_cancellable());
+    finish(&backend);
 }
 
 int main(void)
@@ -88,5 +121,7 @@ int main(void)
     CHECK_OK(interleave(RELEASER, 1));
     /* The only key is on its way back, but waiting for it would stop the coroutine that has it. */
     CHECK_EQ(interleave(REQUESTER, 1), -ENOSPC);
+    interleave_with_a_visitor(VISITOR, REQUESTER);
+    interleave_with_a_visitor(REQUESTER, VISITOR);
     return 0;
 }

@@ -18,10 +18,12 @@ thread_local! {
 }
 
 /// While one lives, its thread is not cancelled.
-pub(crate) struct NoCancel(PhantomData<*const ()>);
+pub struct NoCancel(PhantomData<*const ()>);
 
 impl NoCancel {
-    pub(crate) fn new() -> Self {
+    /// Puts cancellation off until the last of this thread's guards is dropped.
+    #[expect(clippy::new_without_default, reason = "it changes the thread's state")]
+    pub fn new() -> Self {
         GUARDS.with(|guards| {
             let (count, before) = guards.get();
             let before = if count == 0 { swap_state(PTHREAD_CANCEL_DISABLE) } else { before };
