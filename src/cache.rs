@@ -310,13 +310,24 @@ impl<R: Registrar> Cache<R> {
     /// ```
     #[inline]
     pub fn begin(&self, region: Region, options: Options) -> Pending<Registration<'static, R>> {
-        let ready = |result| Pending::ready(result, Registration::release_later);
-        match self.engine.hit(region, options) {
-            // SAFETY: as in `acquire`.
-            Ok(Some(hold)) => ready(Ok(unsafe { Registration::new(hold) })),
-            Ok(None) => self.begin_miss(region, options).unwrap_or_else(|error| ready(Err(error))),
-            Err(error) => ready(Err(error)),
-        }
+        self.begin_unless_miss(region, options).unwrap_or_else(|| {
+            self.begin_miss(region, options)
+                .unwrap_or_else(|error| Pending::ready(Err(error), Registration::release_later))
+        })
+    }
+
+    /// Not part of the API. It is for the C library, which refuses misses while memory is short.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn begin_unless_miss(
+        &self,
+        region: Region,
+        options: Options,
+    ) -> Option<Pending<Registration<'static, R>>> {
+        let hit = self.engine.hit(region, options).transpose()?;
+        // SAFETY: as in `acquire`.
+        let hit = hit.map(|hold| unsafe { Registration::new(hold) });
+        Some(Pending::ready(hit, Registration::release_later))
     }
 
     #[inline(never)]

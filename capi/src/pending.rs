@@ -64,14 +64,14 @@ pub type pincache_pending_t = pincache_pending;
 /// # Safety
 /// The outputs are null or writable.
 unsafe fn hand_over<T, C>(
-    begin: impl FnOnce() -> Pending<T>,
+    begin: impl FnOnce() -> Result<Pending<T>, Failure>,
     (result, to_c): (*mut *mut C, impl FnOnce(T) -> Result<*mut C, Failure>),
     (pending, wrap): (*mut *mut pincache_pending_t, fn(Progress<T>) -> Request),
 ) -> Result<(), Failure> {
     if result.is_null() != pending.is_null() {
         return Err(Failure::new(libc::EINVAL, "to prefetch, make both outputs null pointers"));
     }
-    let begun = allocating(begin)?;
+    let begun = begin()?;
     if begun.is_background() {
         if let Some(out) = NonNull::new(pending) {
             let boxed = || {
@@ -120,8 +120,12 @@ pub unsafe extern "C" fn pincache_begin(
         let cache = unsafe { borrow(cache, "cache") }?;
         let (region, options) = (requested(addr, len)?, options(access, flags, argument)?);
         let to_c = |hold: Hold| Ok(hold.into_raw().cast().as_ptr());
+        let begin = || match cache.begin_unless_miss(region, options) {
+            Some(ready) => Ok(ready),
+            None => allocating(|| cache.begin(region, options)),
+        };
         // SAFETY: the header's rules.
-        unsafe { hand_over(|| cache.begin(region, options), (reg, to_c), (pending, Request::One)) }
+        unsafe { hand_over(begin, (reg, to_c), (pending, Request::One)) }
     })
 }
 
@@ -141,7 +145,7 @@ pub unsafe extern "C" fn pincache_begin_pieces(
         // SAFETY: the header's rules.
         let (buffers, options) =
             (unsafe { buffers_of(buffers, count) }?, options(access, flags, argument)?);
-        let begin = || Pieces::begin(buffers, options);
+        let begin = || allocating(|| Pieces::begin(buffers, options));
         // SAFETY: the header's rules.
         unsafe { hand_over(begin, (pieces, pincache_pieces::boxed), (pending, Request::List)) }
     })

@@ -182,6 +182,37 @@ static void many_threads_retry_at_once(void)
     CHECK_EQ(pinned, 0);
 }
 
+static atomic_int may_pin;
+
+static int pin_when_let(void *context, const pincache_request_t *request, void **handle)
+{
+    while (!may_pin)
+        usleep(1000);
+    return pin(context, request, handle);
+}
+
+/* Misses that are queued behind a slow callback use up what memory the library had put by. */
+static void a_begun_request_still_hits(void)
+{
+    pincache_reg_t *reg;
+    pincache_pending_t *pending;
+    may_pin = 1;
+    CHECK_OK(pincache_create(NULL, pin_when_let, unpin, NULL, &cache));
+    use(cache, memory, PAGE);
+    may_pin = 0;
+    CHECK_EQ(pincache_begin(cache, memory + PAGE, PAGE, 0, 0, NULL, NULL, NULL), -EINPROGRESS);
+    allowed = 0;
+    for (size_t page = 2; page < ENTRIES; page++) {
+        CHECK_EQ(pincache_begin(cache, memory + page * PAGE, PAGE, 0, 0, NULL, NULL, NULL), -ENOMEM);
+        CHECK_OK(pincache_begin(cache, memory, PAGE, 0, PINCACHE_FLAG_EXACT, NULL, &reg, &pending));
+        pincache_release(cache, reg);
+    }
+    allowed = 1L << 60;
+    may_pin = 1;
+    CHECK_OK(pincache_destroy(cache));
+    CHECK_EQ(pinned, 0);
+}
+
 /* An allocator's fork handler may run first, and hold its locks. */
 static void a_fork_allocates_nothing(void)
 {
@@ -208,6 +239,7 @@ int main(void)
     a_large_cache_still_hits_and_closes(0);
     a_large_cache_still_hits_and_closes(1);
     many_threads_retry_at_once();
+    a_begun_request_still_hits();
     a_fork_allocates_nothing();
     return 0;
 }
