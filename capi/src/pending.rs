@@ -6,12 +6,13 @@ use std::ptr::NonNull;
 use pincache::{Error, Pending, Pieces};
 
 use crate::backend::Callbacks;
-use crate::boundary::{Failure, allocating, borrow, non_null, or_else, requested, status, timeout};
+use crate::boundary::{Failure, borrow, non_null, or_else, requested, status, timeout};
 use crate::cache::pincache_t;
 use crate::notifier::Notifier;
 use crate::pieces::{buffers_of, pincache_buffer_t, pincache_pieces, pincache_pieces_t};
 use crate::registration::{Hold, pincache_reg_t};
 use crate::request::options;
+use crate::reserve;
 
 /// Polling a future that is ready takes its result, which must then be kept.
 enum Progress<T> {
@@ -59,6 +60,12 @@ pub struct pincache_pending {
 /// of a take function, or of pincache_pending_free(). Since 0.2.0.
 pub type pincache_pending_t = pincache_pending;
 
+/// Refuses only before `begin` runs. Afterwards a worker may have the request, and would pass its
+/// `argument` to the callback when the caller has been told that it failed.
+fn if_memory_allows<T>(begin: impl FnOnce() -> Pending<T>) -> Result<Pending<T>, Failure> {
+    (!reserve::is_low()).then(begin).ok_or_else(Failure::out_of_memory)
+}
+
 /// Hands a result over at once if it is there, and otherwise the request. Null outputs get neither.
 ///
 /// # Safety
@@ -74,11 +81,11 @@ unsafe fn hand_over<T, C>(
     let begun = begin()?;
     if begun.is_background() {
         if let Some(out) = NonNull::new(pending) {
-            let boxed = || {
-                Box::new(pincache_pending { notifier: None, request: wrap(Progress::Begun(begun)) })
-            };
+            let request = wrap(Progress::Begun(begun));
             // SAFETY: the caller's promise.
-            unsafe { out.write(Box::into_raw(allocating(boxed)?)) };
+            unsafe {
+                out.write(Box::into_raw(Box::new(pincache_pending { notifier: None, request })))
+            };
         }
         return Err(Failure::IN_PROGRESS);
     }
@@ -122,7 +129,7 @@ pub unsafe extern "C" fn pincache_begin(
         let to_c = |hold: Hold| Ok(hold.into_raw().cast().as_ptr());
         let begin = || match cache.begin_unless_miss(region, options) {
             Some(ready) => Ok(ready),
-            None => allocating(|| cache.begin(region, options)),
+            None => if_memory_allows(|| cache.begin(region, options)),
         };
         // SAFETY: the header's rules.
         unsafe { hand_over(begin, (reg, to_c), (pending, Request::One)) }
@@ -145,7 +152,7 @@ pub unsafe extern "C" fn pincache_begin_pieces(
         // SAFETY: the header's rules.
         let (buffers, options) =
             (unsafe { buffers_of(buffers, count) }?, options(access, flags, argument)?);
-        let begin = || allocating(|| Pieces::begin(buffers, options));
+        let begin = || if_memory_allows(|| Pieces::begin(buffers, options));
         // SAFETY: the header's rules.
         unsafe { hand_over(begin, (pieces, pincache_pieces::boxed), (pending, Request::List)) }
     })

@@ -3,6 +3,7 @@
 //! Stable Rust aborts when a `Box`, an `Arc` or a `String` gets no memory. So those fall back on the
 //! reserve, which lets a call run to its end. A call that would keep them then
 //! [undoes its work](needing_memory) and gives -ENOMEM, so the reserve stays free for release and destroy.
+//! Work that cannot be undone is refused beforehand, once the reserve [is low](is_low).
 //!
 //! What grows with the number of entries or threads is aligned to a page, and the Rust library copes
 //! with not getting it. The reserve refuses that.
@@ -87,9 +88,13 @@ fn from_reserve(layout: Layout) -> Option<*mut u8> {
     SMALL.take(size).or_else(|| MEDIUM.take(size)).or_else(|| LARGE.take(size))
 }
 
+/// Whether what is left must be kept for release and destroy.
+pub(crate) fn is_low() -> bool {
+    FAILURES.load(Relaxed) > 0 && (SMALL.is_low() || MEDIUM.is_low() || LARGE.is_low())
+}
+
 /// What `make` gives, unless the reserve is low or `malloc` fails meanwhile, on any thread.
 pub(crate) fn needing_memory<T>(make: impl FnOnce() -> T) -> Option<T> {
     let failures = FAILURES.load(Relaxed);
-    let is_low = failures > 0 && (SMALL.is_low() || MEDIUM.is_low() || LARGE.is_low());
-    (!is_low).then(make).filter(|_| FAILURES.load(Relaxed) == failures)
+    (!is_low()).then(make).filter(|_| FAILURES.load(Relaxed) == failures)
 }

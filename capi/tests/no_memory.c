@@ -13,6 +13,7 @@ void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(voi
 static atomic_long allowed = 1L << 60;
 static atomic_int refusals, pinned;
 static _Thread_local volatile long own_allocations;
+static _Thread_local volatile int is_starved;
 static int unpin_result;
 static pincache_t *cache;
 static char *memory;
@@ -20,7 +21,7 @@ static char *memory;
 static int has_memory(void)
 {
     own_allocations++;
-    return allowed-- > 0 || (errno = ENOMEM, 0);
+    return (!is_starved && allowed-- > 0) || (errno = ENOMEM, 0);
 }
 
 void *malloc(size_t size)
@@ -184,16 +185,19 @@ static void many_threads_retry_at_once(void)
 
 static atomic_int may_pin;
 
+/* Its argument, if there is one, is what pincache_begin() gave for the request. */
 static int pin_when_let(void *context, const pincache_request_t *request, void **handle)
 {
     while (!may_pin)
         usleep(1000);
+    CHECK(!request->argument || *(atomic_int *) request->argument == -EINPROGRESS);
     return pin(context, request, handle);
 }
 
 /* Misses that are queued behind a slow callback use up what memory the library had put by. */
-static void a_begun_request_still_hits(void)
+static void a_begun_request_hits_or_is_refused_for_good(void)
 {
+    static atomic_int results[ENTRIES];
     pincache_reg_t *reg;
     pincache_pending_t *pending;
     may_pin = 1;
@@ -201,14 +205,23 @@ static void a_begun_request_still_hits(void)
     use(cache, memory, PAGE);
     may_pin = 0;
     CHECK_EQ(pincache_begin(cache, memory + PAGE, PAGE, 0, 0, NULL, NULL, NULL), -EINPROGRESS);
-    allowed = 0;
-    for (size_t page = 2; page < ENTRIES; page++) {
-        CHECK_EQ(pincache_begin(cache, memory + page * PAGE, PAGE, 0, 0, NULL, NULL, NULL), -ENOMEM);
+    /* Only this thread, since workers with no memory would fail the misses and empty the queue. */
+    is_starved = 1;
+    for (size_t page = 3; page < ENTRIES; page++) {
+        results[page] = pincache_begin(cache, memory + page * PAGE, PAGE, 0, 0, &results[page], NULL, NULL);
+        CHECK(results[page] == -EINPROGRESS || results[page] == -ENOMEM);
         CHECK_OK(pincache_begin(cache, memory, PAGE, 0, PINCACHE_FLAG_EXACT, NULL, &reg, &pending));
         pincache_release(cache, reg);
     }
-    allowed = 1L << 60;
+    /* The control: memory did run short. */
+    CHECK_EQ(results[ENTRIES - 1], -ENOMEM);
+    is_starved = 0;
     may_pin = 1;
+    /* Misses work again once the queue has shrunk. This one is last in it. */
+    while (pincache_begin(cache, memory + 2 * PAGE, PAGE, 0, 0, NULL, &reg, &pending) == -ENOMEM)
+        usleep(1000);
+    CHECK_OK(pincache_pending_take(pending, &reg));
+    pincache_release(cache, reg);
     CHECK_OK(pincache_destroy(cache));
     CHECK_EQ(pinned, 0);
 }
@@ -239,7 +252,7 @@ int main(void)
     a_large_cache_still_hits_and_closes(0);
     a_large_cache_still_hits_and_closes(1);
     many_threads_retry_at_once();
-    a_begun_request_still_hits();
+    a_begun_request_hits_or_is_refused_for_good();
     a_fork_allocates_nothing();
     return 0;
 }
