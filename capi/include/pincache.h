@@ -17,6 +17,7 @@
  * - pincache_invalidate() is async-signal-safe and may be called inside free(). No other call is.
  * - In a forked child an inherited cache gives -ECHILD. New caches work.
  * - When malloc() fails, a call that needs memory gives -ENOMEM. Hits, release and destroy go on working.
+ *   A list needs memory even if every piece is a hit.
  * - The library never exits, and prints only what the print_stats setting asks for. An internal
  *   fault gives -ENOTRECOVERABLE.
  */
